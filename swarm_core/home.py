@@ -1,0 +1,18 @@
+"""Where a node keeps its files."""
+
+from pathlib import Path
+
+from swarm_core.errors import SwarmgateError
+from swarm_core.settings import HomeSettings
+
+
+def home_folder(*parts: str) -> Path:
+    """A folder under SWARMGATE_HOME, created if it is missing."""
+    folder = HomeSettings().home.expanduser().joinpath(*parts)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SwarmgateError(
+            f"Can't create {folder}: {error.strerror}. Set SWARMGATE_HOME to a folder that you can write to."
+        ) from error
+    return folder

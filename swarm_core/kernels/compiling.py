@@ -1,0 +1,60 @@
+"""Compile kernels with numba, and keep the machine code between starts."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from filelock import FileLock
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from swarm_core.home import home_folder
+
+Array = NDArray[Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+COMPILE_WAIT_S = 900
+
+
+@cache
+def _cache_folder() -> Path:
+    # numba notices an edit to a function's own file only, so the name covers the files of its callees.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return home_folder("kernels", hashlib.sha256(sources).hexdigest()[:16])
+
+
+def compile_lock() -> FileLock:
+    """Held around first calls, so that of the processes that start together only one compiles."""
+    return FileLock(_cache_folder() / "lock", timeout=COMPILE_WAIT_S)
+
+
+def _compiler(*, cached: bool = False, **options: Any) -> Callable[[Function], Function]:
+    def decorate(function: Function) -> Function:
+        # Without numba's runtime a kernel can't allocate or raise, and threads share no reference counts.
+        compiled = numba.njit(function, nogil=True, error_model="numpy", _nrt=False, **options)
+        if cached:
+            usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
+            compiled.enable_caching()
+            numba.config.CACHE_DIR = usual
+        return cast(Function, compiled)
+
+    return decorate
+
+
+def entry_point(function: Function) -> Function:
+    """A kernel that Python calls."""
+    return _compiler(cached=True)(function)
+
+
+def kernel(function: Function) -> Function:
+    """A kernel that only other kernels call. Its sums may be reordered, which lets them use vectors."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "fastmath": {"reassoc", "contract", "nsz"}}
+    return _compiler(cached=False, **options)(function)
+
+
+def instruction(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """A function written in LLVM IR. `definition` takes argument types and returns a signature and an emitter."""
+    return cast(Callable[..., Any], intrinsic(definition))

@@ -1,0 +1,107 @@
+"""Threads that share one kernel call, and sleep between calls.
+
+Every member runs the same kernel. A kernel is a series of phases, each a number of tasks that members
+claim from a board. Whoever is awake takes the next task, so a member that starts late or loses its core
+holds up one task at most. OpenMP would spin between calls, on cores that the next server needs.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from swarm_core.kernels.compiling import Array, instruction, kernel
+
+CLAIMED, FINISHED = 0, 1
+SPINS_BEFORE_YIELD = 2000
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores, int(quota) // int(period)))
+    except (OSError, ValueError):
+        return cores
+
+
+class Team:
+    """The calling thread and `size - 1` helpers."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._calls: SimpleQueue[tuple[Callable[..., None], tuple[Any, ...]]] = SimpleQueue()
+        for _ in range(size - 1):
+            threading.Thread(target=self._help, name="kernel", daemon=True).start()
+
+    def run(self, function: Callable[..., None], *arguments: Any, phases: int, members: int) -> None:
+        """Call `function(board, member, *arguments)` on up to `members` threads, and return when it is done."""
+        board = np.zeros((phases, 16), np.int64)  # A cache line or more for each phase.
+        # Helpers that have not yet reached the last call would find nothing left in it, nor in this one.
+        for member in range(1, min(members, self.size) - self._calls.qsize()):
+            self._calls.put((function, (board, member, *arguments)))
+        function(board, 0, *arguments)
+
+    def _help(self) -> None:
+        while True:
+            function, arguments = self._calls.get()
+            function(*arguments)
+            del arguments
+
+
+@kernel
+def first_task(phase: Array, tasks: int) -> int:
+    """Claim a task of this row of the board. With none left, wait until all are finished and return -1."""
+    task: int = _increment(phase, CLAIMED)
+    if task < tasks:
+        return task
+    spins = 0
+    while _read(phase, FINISHED) < tasks:
+        spins += 1
+        if spins > SPINS_BEFORE_YIELD:
+            _yield_core()
+    return -1
+
+
+@kernel
+def next_task(phase: Array, tasks: int) -> int:
+    """Report this member's task as finished, and claim another."""
+    _increment(phase, FINISHED)
+    return first_task(phase, tasks)
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return builder.gep(context.make_array(signature.args[0])(context, builder, values[0]).data, [values[1]])
+
+
+@instruction
+def _increment(_: Any, counters: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.atomic_rmw("add", _address(context, builder, signature, values), ir.IntType(64)(1), "acq_rel")
+
+    return types.int64(counters, types.intp), emit
+
+
+@instruction
+def _read(_: Any, counters: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load_atomic(_address(context, builder, signature, values), "acquire", 8)
+
+    return types.int64(counters, types.intp), emit
+
+
+@instruction
+def _yield_core(_: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(ir.IntType(32), []), "sched_yield")
+        return builder.call(function, [])
+
+    return types.int32(), emit

@@ -1,0 +1,131 @@
+"""The innermost loop of every matrix product, as LLVM vector code that becomes AVX or NEON.
+
+A panel holds the weights of 16 outputs, [depth, 16], so that it is read front to back. A tile multiplies
+a few rows of input by a few panels and keeps its sums in registers. Every sum runs over the depth in
+order, whatever the tile's shape: a row's result does not depend on the rows that it is batched with.
+
+numba has no 16-bit floats, so uint16 arrays hold bfloat16 and int16 arrays hold float16.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from swarm_core.kernels.compiling import instruction
+
+PANEL = 16
+MAX_ROWS = 6  # 12 of AVX2's 16 registers, or 24 of NEON's 32.
+# (rows, panels). Few rows take several panels, to keep enough independent sums going.
+SHAPES = [(1, 4), (2, 2), *((rows, 1) for rows in range(1, MAX_ROWS + 1))]
+
+FLOAT, WORD, LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+FLOATS = ir.VectorType(FLOAT, PANEL)
+
+
+@instruction
+def multiply_tile(_: Any, x: Any, panels: Any, out: Any, add: Any, ahead: Any, pace: Any) -> Any:
+    """out[rows, 16 * n] = x[rows, depth] @ panels[n, depth, 16], or += with `add`. (rows, n) is in SHAPES.
+
+    Meanwhile it prefetches `pace` bytes for each step of depth, starting `ahead` bytes past each panel's start.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        tile = _Tile(context, builder, signature, values)
+        done = builder.append_basic_block("done")
+        shape = builder.add(builder.mul(tile.x.shape[0], LONG(100)), tile.panels.shape[0])
+        switch = builder.switch(shape, done)
+        for rows, count in SHAPES:
+            case = builder.append_basic_block(f"tile{rows}x{count}")
+            switch.add_case(LONG(rows * 100 + count), case)
+            builder.position_at_end(case)
+            tile.emit(rows, count)
+            builder.branch(done)
+        builder.position_at_end(done)
+        return context.get_dummy_value()
+
+    return types.none(x, panels, out, types.boolean, types.intp, types.intp), emit
+
+
+class _Operand:
+    """An array whose last axis is contiguous."""
+
+    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
+        array = context.make_array(kind)(context, builder, value)
+        self.shape = cgutils.unpack_tuple(builder, array.shape)
+        self._builder, self._data = builder, array.data
+        self._stride = builder.extract_value(array.strides, 0)
+
+    def at(self, row: int, column: Any) -> Any:
+        start = cgutils.pointer_add(self._builder, self._data, self._builder.mul(self._stride, LONG(row)))
+        return self._builder.gep(start, [column])
+
+
+class _Tile:
+    def __init__(self, context: Any, builder: Any, signature: Any, values: Any) -> None:
+        self.builder = builder
+        self.x, self.panels, self.out = (_Operand(context, builder, signature.args[i], values[i]) for i in range(3))
+        self.add, self.ahead, self.pace = values[3:]
+        self.stored = signature.args[1].dtype
+        triple, _, features = context.codegen().magic_tuple()
+        self.converts_halves = not triple.startswith("x86") or "+f16c" in features
+
+    def emit(self, rows: int, count: int) -> None:
+        builder = self.builder
+        sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(count)] for _ in range(rows)]
+        with cgutils.for_range(builder, self.x.shape[1]) as step:
+            weights = []
+            for panel in range(count):
+                self._prefetch(panel, step.index)
+                weights.append(self._widen(self.panels.at(panel, builder.mul(step.index, LONG(PANEL)))))
+            for row in range(rows):
+                one = builder.insert_element(FLOATS(None), builder.load(self.x.at(row, step.index)), WORD(0))
+                inputs = self._shuffle(one, one, [0] * PANEL)
+                for weight, total in zip(weights, sums[row], strict=True):
+                    product = self._call(f"llvm.fmuladd.v{PANEL}f32", FLOATS, weight, inputs, builder.load(total))
+                    builder.store(product, total)
+        for row in range(rows):
+            for panel, total in enumerate(sums[row]):
+                self._store(builder.load(total), self.out.at(row, LONG(panel * PANEL)))
+
+    def _widen(self, address: Any) -> Any:
+        """16 weights as float32."""
+        builder = self.builder
+        if self.stored == types.float32:
+            return self._load(address, FLOATS)
+        if self.stored == types.uint16:
+            # One shift gives the even outputs and one mask the odd. `_store` puts them back in order.
+            words = ir.VectorType(WORD, PANEL // 2)
+            pairs = self._load(address, words)
+            even, odd = builder.shl(pairs, words([16] * 8)), builder.and_(pairs, words([-0x10000] * 8))
+            return builder.bitcast(self._shuffle(even, odd, list(range(PANEL))), FLOATS)
+        if self.converts_halves:
+            return builder.fpext(self._load(address, ir.VectorType(ir.HalfType(), PANEL)), FLOATS)
+        # Without F16C, as in many virtual machines: move the fields into place, then correct the exponent's bias.
+        words = ir.VectorType(WORD, PANEL)
+        bits = builder.sext(self._load(address, ir.VectorType(ir.IntType(16), PANEL)), words)
+        bits = builder.and_(builder.shl(bits, words([13] * PANEL)), words([~0x70000000] * PANEL))
+        return builder.fmul(builder.bitcast(bits, FLOATS), FLOATS([2.0**112] * PANEL))
+
+    def _store(self, total: Any, address: Any) -> None:
+        builder = self.builder
+        if self.stored == types.uint16:
+            total = self._shuffle(total, total, [lane // 2 + lane % 2 * 8 for lane in range(PANEL)])
+        total = builder.select(self.add, builder.fadd(total, self._load(address, FLOATS)), total)
+        builder.store(total, builder.bitcast(address, FLOATS.as_pointer()), align=1)
+
+    def _prefetch(self, panel: int, step: Any) -> None:
+        offset = self.builder.add(self.ahead, self.builder.mul(step, self.pace))
+        address = cgutils.pointer_add(self.builder, self.panels.at(panel, LONG(0)), offset, cgutils.voidptr_t)
+        self._call("llvm.prefetch.p0", ir.VoidType(), address, WORD(0), WORD(2), WORD(1))
+
+    def _load(self, address: Any, kind: Any) -> Any:
+        return self.builder.load(self.builder.bitcast(address, kind.as_pointer()), align=1)
+
+    def _shuffle(self, first: Any, second: Any, lanes: list[int]) -> Any:
+        return self.builder.shuffle_vector(first, second, ir.VectorType(WORD, len(lanes))(lanes))
+
+    def _call(self, name: str, returns: Any, *values: Any) -> Any:
+        kind = ir.FunctionType(returns, [value.type for value in values])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), values)
