@@ -1,0 +1,53 @@
+"""The parts of a model around its blocks: token ids to activations, and activations to logits."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swarm_core.kernels.team import Team
+from swarm_core.models.checkpoint import Checkpoint
+from swarm_core.models.packed import load_packed
+from swarm_core.models.skeleton import Leave, Skeleton, assign, context_length
+from swarm_core.models.weights import Weights
+from swarm_core.progress import Progress, unreported
+
+
+class Ends:
+    """For one thread at a time."""
+
+    def __init__(self, checkpoint: Checkpoint, team: Team, progress: Progress = unreported) -> None:
+        self._skeleton = skeleton = Skeleton(checkpoint.config)
+        self.model = skeleton.model
+        self.context = context_length(checkpoint.config)
+        self.width: int = checkpoint.config.hidden_size
+        del skeleton.layers[1:]  # One layer is enough to stand for all of them.
+
+        embedding: Any = self.model.get_input_embeddings()
+        table = next(f"{name}.weight" for name, module in self.model.named_modules() if module is embedding)
+        weights = Weights(checkpoint, skeleton, skeleton.end_names, progress)
+        load_packed(skeleton, weights, [name for name in skeleton.end_names if name != table], team)
+        self._table = weights.mapped(table)
+        self.vocabulary = len(self._table)
+        embedding.padding_idx = None
+        embedding.register_forward_pre_hook(self._look_up)
+
+    def embed(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
+        """The first block's input, [tokens, width]."""
+
+        def leave(index: int, hidden: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
+            raise Leave(hidden)
+
+        return self._skeleton.run(self.model.base_model, torch.tensor(tokens), torch.tensor(positions), leave)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary], from the last block's output."""
+        unused = torch.zeros(len(hidden), dtype=torch.long)
+        return self._skeleton.run(self.model, unused, unused, lambda *_: hidden[None])
+
+    def _look_up(self, embedding: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+        """Hand the module a float32 table of just the rows in use. It may scale them, in its table's format."""
+        tokens = inputs[0]
+        assign(embedding, "weight", self._table[tokens.flatten()].float())
+        return (torch.arange(tokens.numel()).view_as(tokens),)

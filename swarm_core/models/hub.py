@@ -1,0 +1,178 @@
+"""One commit of a model on the Hugging Face hub, downloaded by byte range.
+
+Each range is kept as a file of its own under SWARMGATE_HOME, and gets its name only once it is whole.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+import httpx2
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status, validate_repo_id
+
+from swarm_core.errors import SwarmgateError, first_line
+from swarm_core.home import home_folder
+from swarm_core.models.files import Extent
+from swarm_core.progress import Progress
+
+DOCUMENTS = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "tekken.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+]
+CONNECTIONS = 4
+REQUEST_BYTES = 256 << 20  # Neighbouring ranges share a request up to this size, since the hub limits requests.
+ATTEMPTS = 4
+SILENCE_S = 60
+
+
+class HubFiles:
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name = name
+        with _explained(name):
+            validate_repo_id(name)
+            self._commit = hub.resolve_revision(name, revision=revision).resolved
+        self.commit: str | None = self._commit
+        self._store = home_folder("models", name.replace("/", "--"), self._commit)
+
+    def document(self, name: str) -> Path | None:
+        cached = hub.try_to_load_from_cache(self.name, name, revision=self._commit)
+        if cached is not None:
+            return Path(cached) if isinstance(cached, str) else None
+        with _explained(self.name), disable_progress_bars():
+            try:
+                return Path(hub.hf_hub_download(self.name, name, revision=self._commit))
+            except errors.RemoteEntryNotFoundError:
+                return None
+
+    def tokenizer_folder(self) -> Path:
+        with _explained(self.name), disable_progress_bars():
+            return Path(hub.snapshot_download(self.name, revision=self._commit, allow_patterns=DOCUMENTS))
+
+    def has_weights(self, name: str) -> bool:
+        if self._whole_file(name) or (self._store / name).is_dir():
+            return True
+        with _explained(self.name):
+            return hub.file_exists(self.name, name, revision=self._commit)
+
+    def locate(self, extent: Extent) -> tuple[Path, int]:
+        whole = self._whole_file(extent.file)
+        return (whole, extent.start) if whole else (self._path(extent), 0)
+
+    def fetch(self, extents: Sequence[Extent], progress: Progress) -> None:
+        missing = sorted(extent for extent in set(extents) if not self.locate(extent)[0].exists())
+        total, done, lock = sum(extent.size for extent in missing), 0, threading.Lock()
+
+        def advance(size: int) -> None:
+            nonlocal done
+            with lock:
+                done += size
+                progress("downloading", min(done, total), total)
+
+        with _explained(self.name), ThreadPoolExecutor(CONNECTIONS) as pool:
+            list(pool.map(lambda run: self._download(run, advance), _neighbours(missing)))
+
+    def _whole_file(self, name: str) -> Path | None:
+        """The copy that transformers may have downloaded already."""
+        cached = hub.try_to_load_from_cache(self.name, name, revision=self._commit)
+        return Path(cached) if isinstance(cached, str) else None
+
+    def _path(self, extent: Extent) -> Path:
+        return self._store / extent.file / f"{extent.start}-{extent.stop}"
+
+    def _download(self, run: list[Extent], advance: Callable[[int], None]) -> None:
+        for attempt in range(1, ATTEMPTS + 1):
+            try:
+                if run:
+                    self._request(run, advance)
+                return
+            except (httpx2.TransportError, errors.HfHubHTTPError) as error:
+                refused = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in range(400, 429)
+                if refused or attempt == ATTEMPTS:
+                    raise
+            time.sleep(attempt**2 / 2)
+            run = [extent for extent in run if not self._path(extent).exists()]
+
+    def _request(self, run: list[Extent], advance: Callable[[int], None]) -> None:
+        start, stop = run[0].start, run[-1].stop
+        url = hub.hf_hub_url(self.name, run[0].file, revision=self._commit)
+        headers = {**build_hf_headers(), "Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=SILENCE_S) as reply:
+            hf_raise_for_status(reply)
+            if not reply.headers.get("content-range", "").startswith(f"bytes {start}-{stop - 1}/"):
+                raise SwarmgateError(
+                    f"The hub did not send the part of {run[0].file} that was asked for. "
+                    f"Download {self.name} to a folder and name that folder instead."
+                )
+            chunks, spare, position = reply.iter_bytes(1 << 20), b"", start
+            for extent in run:
+                with _whole_or_absent(self._path(extent)) as write:
+                    while position < extent.stop:
+                        data = spare or next(chunks, b"")
+                        if not data:
+                            raise httpx2.ReadError("the download ended early")
+                        data, spare = data[: extent.stop - position], data[extent.stop - position :]
+                        advance(write(data[max(0, extent.start - position) :]))
+                        position += len(data)
+
+
+def _neighbours(extents: list[Extent]) -> list[list[Extent]]:
+    runs: list[list[Extent]] = []
+    for extent in extents:
+        run = runs[-1] if runs else None
+        if run and (run[-1].file, run[-1].stop) == extent[:2] and extent.stop - run[0].start <= REQUEST_BYTES:
+            run.append(extent)
+        else:
+            runs.append([extent])
+    return runs
+
+
+@contextmanager
+def _whole_or_absent(path: Path) -> Iterator[Callable[[bytes], int]]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with NamedTemporaryFile(dir=path.parent, suffix=".part", delete=False) as file:
+        try:
+            yield file.write
+            file.flush()
+            os.fsync(file.fileno())
+            Path(file.name).replace(path)
+        finally:
+            Path(file.name).unlink(missing_ok=True)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, httpx2.HTTPError, errors.HFValidationError, errors.RevisionResolutionError) as error:
+        raise SwarmgateError(_explain(name, error)) from error
+
+
+def _explain(name: str, error: BaseException) -> str:
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, errors.HFValidationError):
+        return f"{name!r} is neither a folder nor a hub id. Name a folder, or an id such as owner/model."
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then set HF_TOKEN to your token."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{name} has no such revision. Give --revision a branch, tag or commit that exists, or leave it out."
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+        return f"No folder or hub model is called {name}. Check the spelling; for a private model, set HF_TOKEN."
+    if isinstance(error, OSError) and error.errno:
+        return f"Can't store {name}: {error.strerror}. Free some disk space, or point SWARMGATE_HOME elsewhere."
+    return f"Can't download {name}: {first_line(error)}. Check the connection, or name a folder that holds the model."

@@ -1,0 +1,71 @@
+"""Every use of transformers' private names. When an upgrade breaks something, look here first."""
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+
+@dataclass
+class Recipe:
+    """How a parameter is made from stored tensors: one is renamed, or several are converted, as experts are."""
+
+    target: str
+    converter: WeightConverter | None
+    sources: dict[str, Any] = field(default_factory=dict)  # A stored name, and the pattern that it matched.
+
+    def convert(self, model: PreTrainedModel, name: str, read: Callable[[str], Tensor]) -> Tensor:
+        if self.converter is None:
+            return read(next(iter(self.sources)))
+        converter: Any = copy.deepcopy(self.converter)
+        for source, pattern in self.sources.items():
+            converter.add_tensor(self.target, source, pattern, partial(read, source))
+        result = converter.convert(self.target, model=model, config=model.config)[name]
+        return cast(Tensor, result[0] if isinstance(result, list) else result)
+
+
+def recipes(model: PreTrainedModel, stored_names: Iterable[str]) -> dict[str, Recipe]:
+    """The recipe of each parameter that the checkpoint has, by the rules of `from_pretrained`."""
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    state, prefix = model.state_dict(), model.base_model_prefix
+    found: dict[str, Recipe] = {}
+    for stored in sorted(stored_names, key=dot_natural_key):
+        target, pattern = rename_source_key(stored, renamings, converters, prefix, state)
+        if target not in state and stored in state:
+            target, pattern = stored, None
+        if target in state:
+            recipe = found.setdefault(target, Recipe(target, by_pattern[pattern] if pattern else None))
+            recipe.sources[stored] = pattern
+            outputs = recipe.converter.target_patterns if recipe.converter else []
+            found.update({target.replace(outputs[0], other): recipe for other in outputs[1:]})
+    return found
+
+
+def compute_buffers(model: PreTrainedModel) -> None:
+    """Fill the buffers that no checkpoint holds, such as RoPE's frequencies, in a model on the meta device."""
+    for module in model.modules():
+        for name in module._non_persistent_buffers_set:
+            setattr(module, name, torch.empty_like(getattr(module, name), device="cpu"))
+        if module._non_persistent_buffers_set:
+            cast(Any, model)._init_weights(module)
+
+
+def gate_experts(experts: nn.Module, gate_and_up: Tensor) -> Tensor:
+    return cast(Tensor, cast(Any, experts)._apply_gate(gate_and_up))
+
+
+def logits_processors(model: GenerationMixin, config: GenerationConfig, prompt_length: int) -> LogitsProcessorList:
+    """What `generate()` would apply under this config."""
+    mixin = cast(Any, model)
+    mixin._prepare_special_tokens(config, kwargs_has_attention_mask=True, device="cpu")
+    return cast(LogitsProcessorList, mixin._get_logits_processor(config, prompt_length, device="cpu"))

@@ -1,0 +1,128 @@
+"""A transformers model without its weights, whose layers can be stepped over or stepped out of.
+
+The model's own `forward` still runs, so its positions, scales and caps need no code here.
+"""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from swarm_core.models.internals import compute_buffers
+
+# Called in place of a layer, with its index, its input, and a function that runs the real layer on an input.
+Visitor = Callable[[int, Tensor, Callable[[Tensor], Tensor]], Tensor]
+
+
+class Leave(Exception):  # noqa: N818 - an exit, not an error
+    """Raised by a visitor to end the forward pass with this result."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.hidden = hidden
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    """How many tokens a sequence may hold.
+
+    `longrope` switches frequencies by the largest position in a pass, which packed sessions share, so it
+    is served up to its original length only. `dynamic` changes nothing within the config's length.
+    """
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [rope, *(value for value in rope.values() if isinstance(value, dict))]
+    caps = [kind["original_max_position_embeddings"] for kind in kinds if kind.get("rope_type") == "longrope"]
+    return int(min([getattr(config, "max_position_embeddings", 2048), *caps]))
+
+
+def sliding_window(config: PreTrainedConfig, layer: int, default: int | None) -> int | None:
+    """How many tokens a layer sees. Some models say so only in their mask, which we don't build."""
+    kinds = getattr(config, "layer_types", None)
+    return (config.sliding_window if kinds[layer] == "sliding_attention" else None) if kinds else default
+
+
+def assign(model: nn.Module, name: str, value: Tensor) -> None:
+    """Set a parameter or a buffer by its dotted name."""
+    owner, _, leaf = name.rpartition(".")
+    module = model.get_submodule(owner)
+    is_parameter = isinstance(getattr(module, leaf), nn.Parameter)
+    setattr(module, leaf, nn.Parameter(value, requires_grad=False) if is_parameter else value)
+
+
+class Skeleton:
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        attention: str = "eager",
+        device: torch.device | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self._device = device or torch.device("cpu")
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+                copy.deepcopy(config), attn_implementation=attention, experts_implementation="eager", dtype=dtype
+            )
+        self.model: PreTrainedModel = model.eval()
+        self.prefix, self.layers = next(
+            (name, module)
+            for name, module in model.named_modules()
+            if isinstance(module, nn.ModuleList) and len(module) == config.num_hidden_layers
+        )
+        state = model.state_dict(keep_vars=True)
+        self.shapes: dict[str, tuple[int, ...]] = {name: tuple(value.shape) for name, value in state.items()}
+        self.end_names = [name for name in state if not name.startswith(self.prefix + ".")]
+        self.tied = {
+            name: [other for other in self.end_names if state[other] is state[name]] for name in self.end_names
+        }
+
+        compute_buffers(model)
+        for name, buffer in model.named_buffers():
+            if not buffer.is_meta:
+                assign(model, name, buffer.to(self._device))
+        for name in self.end_names:
+            # Zeros that take no memory, for code before and after the layers whose result is not used.
+            assign(model, name, torch.zeros((), dtype=state[name].dtype, device=self._device).expand(self.shapes[name]))
+
+        self._visitor: Visitor = _step_over
+        for index, layer in enumerate(self.layers):
+            layer.forward = partial(self._visit, index, layer.forward)
+        self._wrapped = False
+        self._wrapped = not self._passes_through()
+
+    def names_in(self, blocks: range) -> list[str]:
+        prefixes = tuple(f"{self.prefix}.{block}." for block in blocks)
+        return [name for name in self.shapes if name.startswith(prefixes)]
+
+    def run(self, module: nn.Module, tokens: Tensor, positions: Tensor, visitor: Visitor) -> Tensor:
+        """Run the model or its base on one packed row. Returns its first output or the visitor's, [tokens, ...]."""
+        self._visitor = visitor
+        try:
+            with torch.inference_mode():
+                result: Tensor = module(input_ids=tokens[None], position_ids=positions[None], use_cache=False)[0]
+        except Leave as leave:
+            result = leave.hidden
+        finally:
+            self._visitor = _step_over
+        return result[0]
+
+    def _visit(self, index: int, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        def layer(given: Tensor) -> Tensor:
+            output = forward(given, *args, **kwargs)
+            return output if isinstance(output, Tensor) else output[0]
+
+        result = self._visitor(index, hidden, layer)
+        return (result, None) if self._wrapped else result
+
+    def _passes_through(self) -> bool:
+        """False for a model such as Falcon, which expects a tuple from each layer."""
+        zeros = torch.zeros(2, dtype=torch.long, device=self._device)
+        try:
+            return self.run(self.model.base_model, zeros, zeros, _step_over).ndim == 2
+        except (IndexError, ValueError, RuntimeError):
+            return False
+
+
+def _step_over(index: int, hidden: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
+    return hidden

@@ -1,0 +1,1 @@
+"""Layers over a paged KV cache: generic and fused, behind one interface."""

@@ -1,0 +1,73 @@
+"""Any transformers decoder on any device: the model's own layers, with all sessions packed in one row."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from swarm_core.kernels.attention import PAGE_TOKENS
+from swarm_core.models.checkpoint import Checkpoint
+from swarm_core.models.packed import load_packed
+from swarm_core.models.skeleton import Leave, Skeleton, assign
+from swarm_core.models.weights import Weights
+from swarm_core.progress import Progress, unreported
+from swarm_core.runners import paged_attention
+from swarm_core.runners.interface import Hardware, PageStore, Segment
+from swarm_core.runners.paged_attention import Attention, Options, PagedAttention, attending_with
+
+
+class GenericRunner:
+    def __init__(self, checkpoint: Checkpoint, span: range, hardware: Hardware, progress: Progress = unreported):
+        self.span, self._hardware = span, hardware
+        self._skeleton = skeleton = Skeleton(checkpoint.config, paged_attention.NAME, hardware.device, hardware.dtype)
+        names = skeleton.names_in(span)
+        weights = Weights(checkpoint, skeleton, names, progress)
+        if hardware.device.type == "cpu" and hardware.dtype == torch.float32:
+            load_packed(skeleton, weights, names, hardware.team)
+        else:
+            for name in names:
+                assign(skeleton.model, name, weights.read(name).to(hardware.device, hardware.dtype))
+
+        shapes = self._cached_shapes(checkpoint.config.hidden_size)
+        sizes = [PAGE_TOKENS * shape.numel() for pair in shapes.values() for shape in pair]
+        self.store = PageStore(sum(sizes), hardware)
+        parts = iter(self.store.tensor.split(sizes, dim=1))  # type: ignore[no-untyped-call]
+        self._cache = {
+            layer: (next(parts).unflatten(1, (PAGE_TOKENS, *key)), next(parts).unflatten(1, (PAGE_TOKENS, *value)))
+            for layer, (key, value) in shapes.items()
+        }
+
+    def run(self, hidden: Tensor, segments: Sequence[Segment], blocks: range) -> Tensor:
+        if not len(hidden):
+            return hidden
+        attention = PagedAttention(self._cache, segments, self._hardware.device)
+        return self._forward(hidden, attention.positions, blocks, attention)
+
+    def _forward(self, hidden: Tensor, positions: Tensor, blocks: range, attention: Attention) -> Tensor:
+        entering = hidden.to(self._hardware.device, self._hardware.dtype, copy=True)[None]
+
+        def visit(index: int, given: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
+            if index < blocks.start:
+                return given
+            result = layer(entering if index == blocks.start else given)
+            if index == blocks[-1]:
+                raise Leave(result)
+            return result
+
+        with attending_with(attention):
+            result = self._skeleton.run(self._skeleton.model.base_model, torch.zeros_like(positions), positions, visit)
+        return result.to("cpu", torch.float32)
+
+    def _cached_shapes(self, width: int) -> dict[int, tuple[torch.Size, torch.Size]]:
+        """Each layer's key and value for one token. Configs don't say it reliably, so ask the layers."""
+        shapes = {}
+
+        def note(layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+            shapes[layer] = (key.shape[1:], value.shape[1:])
+            return query.new_zeros(*query.shape[:2], value.shape[2])
+
+        position = torch.zeros(1, dtype=torch.long, device=self._hardware.device)
+        self._forward(torch.ones(1, width), position, self.span, note)
+        if list(shapes) != list(self.span):
+            raise ValueError("some of its layers don't use transformers' attention interface")
+        return shapes
