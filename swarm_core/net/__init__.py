@@ -1,0 +1,1 @@
+"""The libp2p daemon, the DHT, the invite and framed links. The only importer of hivemind."""

@@ -1,0 +1,52 @@
+"""Where a node listens, and which addresses it gives to others."""
+
+import errno
+import ipaddress
+import socket
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from swarm_core.errors import SwarmgateError
+
+
+@dataclass(frozen=True)
+class Listening:
+    host: str | None = None
+    port: int = 0
+    public_ip: str | None = None
+    announce: Sequence[str] = ()
+
+    def multiaddresses(self, bootstrap: Iterable[str]) -> tuple[str, list[str]]:
+        """The address to listen on, and those to announce in its place."""
+        reaches_out = self.public_ip is not None or not all(map(is_loopback, bootstrap))
+        everywhere = "::" if ":" in (self.public_ip or "") else "0.0.0.0"
+        # libp2p would share a port that another daemon holds, without a word, so try it first.
+        with bind(self.host or (everywhere if reaches_out else "127.0.0.1"), self.port) as probe:
+            host, port = probe.getsockname()[:2]
+        public = [_multiaddress(self.public_ip, port)] if self.public_ip else []
+        return _multiaddress(host, port), [*public, *self.announce]
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """A listening TCP socket."""
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
+        )
+    except (OSError, TypeError) as error:
+        code = getattr(error, "errno", None)
+        if code == errno.EADDRINUSE:
+            raise SwarmgateError(f"Port {port} is in use. Stop what uses it, or choose another with --port.") from error
+        if code == errno.EACCES:
+            raise SwarmgateError(f"Port {port} needs privileges. Choose one above 1023 with --port.") from error
+        raise SwarmgateError(
+            f"Can't listen on {host!r}. Give --host an address of this machine, or 0.0.0.0."
+        ) from error
+
+
+def is_loopback(multiaddress: str) -> bool:
+    return multiaddress.startswith(("/ip4/127.", "/ip6/::1/", "/dns/localhost/", "/dns4/localhost/"))
+
+
+def _multiaddress(ip: str, port: int) -> str:
+    return f"/ip{ipaddress.ip_address(ip).version}/{ip}/tcp/{port}"

@@ -1,0 +1,1 @@
+"""The directory of servers, and the choice of a route through them."""

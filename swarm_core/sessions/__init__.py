@@ -1,0 +1,1 @@
+"""One sequence on one route, and the gateway's end of the ring."""
