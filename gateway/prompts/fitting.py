@@ -1,0 +1,25 @@
+"""Fit a prompt and its reply into the context."""
+
+from gateway.errors import ApiError
+
+
+def refuse_oversized(characters: int, longest_token: int, context: int, param: str) -> None:
+    """Refuse text that can't fit however it is tokenized, without spending seconds on tokenizing it."""
+    if (at_least := characters // longest_token) > context:
+        raise _too_long(f"at least {at_least}", context, param)
+
+
+def reply_limit(prompt_tokens: int, asked: int | None, context: int, param: str) -> int:
+    """How many tokens the reply may have. Asking for more than fit is no error."""
+    if prompt_tokens >= context:
+        raise _too_long(str(prompt_tokens), context, param)
+    return context - prompt_tokens if asked is None else min(asked, context - prompt_tokens)
+
+
+def _too_long(tokens: str, context: int, param: str) -> ApiError:
+    # LiteLLM recognizes this error by its first words.
+    message = (
+        f"This model's maximum context length is {context} tokens. '{param}' has {tokens} tokens, "
+        "which leaves no room for a reply. Shorten it."
+    )
+    return ApiError(400, "context_length_exceeded", message, param)

@@ -1,0 +1,43 @@
+"""Tokens to text, one at a time.
+
+A token's text depends on its neighbours: a character can span tokens, and SentencePiece drops the space at
+the start of whatever it decodes. So new tokens are decoded behind a few that were already sent.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+INCOMPLETE = "\ufffd"
+CONTEXT_TOKENS = 8
+MAX_WINDOW = 64
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Any, prompt: Sequence[int] = ()) -> None:
+        """Give `prompt` if the text continues it."""
+        self._tokenizer = tokenizer
+        self._keep_tail(prompt)
+
+    def feed(self, token: int) -> str:
+        """The new text. A character's first bytes are held back, and dropped if the rest never comes."""
+        self._window.append(token)
+        text = self._decode(self._window)
+        # A model that writes broken bytes for a whole window gets them shown as they are.
+        overlong = len(self._window) >= MAX_WINDOW
+        whole = text if overlong else text.rstrip(INCOMPLETE)
+        new = whole[self._sent :]
+        self._sent += len(new)
+        if overlong or (new and whole == text and len(self._window) > 2 * CONTEXT_TOKENS):
+            self._keep_tail(self._window)
+        return new
+
+    def _keep_tail(self, tokens: Sequence[int]) -> None:
+        start = max(0, len(tokens) - CONTEXT_TOKENS)
+        # One stray byte spoils a whole run of SentencePiece's byte tokens, so start on a character.
+        starts = (at for at in range(start, len(tokens)) if not self._decode(tokens[at:]).startswith(INCOMPLETE))
+        self._window = list(tokens[next(starts, start) :])
+        self._sent = len(self._decode(self._window))
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return text

@@ -1,0 +1,25 @@
+"""Cut a stream of text at its first stop string."""
+
+from collections.abc import Iterable
+
+
+class StopFinder:
+    def __init__(self, stops: Iterable[str]) -> None:
+        self.stopped = False
+        self.held = ""  # A tail that may yet become a stop string.
+        self._stops = [stop for stop in stops if stop]
+
+    def feed(self, text: str) -> str:
+        """The text that is safe to send."""
+        text = self.held + text
+        # The stop that ends first wins, so the result does not depend on how the stream is cut.
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.stopped, self.held = True, ""
+            return text[: min(found)[1]]
+        safe = next((at for at in range(len(text)) if self._begins_a_stop(text[at:])), len(text))
+        self.held = text[safe:]
+        return text[:safe]
+
+    def _begins_a_stop(self, tail: str) -> bool:
+        return any(stop.startswith(tail) for stop in self._stops)

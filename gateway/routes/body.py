@@ -1,0 +1,59 @@
+"""Read a request's body into its pydantic model, or say what is wrong with it."""
+
+import asyncio
+import codecs
+from typing import Any, TypeVar
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from starlette.requests import ClientDisconnect, Request
+
+from gateway.errors import ApiError, invalid
+
+MAX_BODY_BYTES = 8 << 20
+BODY_S = 60
+
+
+class Body(BaseModel):
+    """Unknown fields are accepted, and null means absent."""
+
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+Parsed = TypeVar("Parsed", bound=Body)
+
+
+async def read_body(request: Request, kind: type[Parsed]) -> Parsed:
+    """As JSON whatever the content type says, since `curl -d` calls it a form."""
+    data = bytearray()
+    try:
+        async with asyncio.timeout(BODY_S):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > MAX_BODY_BYTES:
+                    raise ApiError(413, "body_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+    except (TimeoutError, ClientDisconnect) as error:
+        raise ApiError(408, "body_incomplete", f"The body did not arrive whole in {BODY_S} s.") from error
+    try:
+        value = pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(400, "invalid_json", f"The body is not valid JSON in UTF-8: {error}.") from error
+    if not isinstance(value, dict):
+        raise ApiError(400, "invalid_json", "The body must be a JSON object.")
+    try:
+        return kind.model_validate(value)
+    except ValidationError as error:
+        raise _explain(error.errors(include_input=False)[0]) from error
+
+
+def _explain(error: pydantic_core.ErrorDetails) -> ApiError:
+    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).removeprefix(".")
+    if error["type"] == "missing":
+        return ApiError(400, "missing_required_parameter", f"'{param}' is required.", param)
+    problem = "Input should be an object" if error["type"] == "model_type" else error["msg"]
+    return invalid(param, f"Invalid '{param}': {problem.removeprefix('Value error, ')}.")

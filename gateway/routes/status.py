@@ -1,0 +1,47 @@
+"""GET /v1/models and /health."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request
+from fastapi.responses import JSONResponse
+
+from gateway.catalog import Catalog, Offer
+from gateway.errors import ApiError
+from swarm_core.blocks import format_blocks
+
+router = APIRouter()
+
+
+@router.get("/v1/models")
+async def list_models(request: Request) -> JSONResponse:
+    catalog: Catalog = request.app.state.catalog
+    return JSONResponse({"object": "list", "data": [_describe(offer) for offer in catalog.offers.values()]})
+
+
+@router.get("/v1/models/{name:path}")
+async def get_model(request: Request, name: str) -> JSONResponse:
+    return JSONResponse(_describe(request.app.state.catalog.find(name))) if name else await list_models(request)
+
+
+@router.api_route("/health", methods=["GET", "HEAD"])
+async def health(request: Request) -> JSONResponse:
+    catalog: Catalog = request.app.state.catalog
+    if catalog.healthy:
+        return JSONResponse({"status": "ok"})
+    reasons = [
+        f"No server holds blocks {format_blocks(*offer.engine.missing_blocks)} of {name}."
+        for name, offer in catalog.offers.items()
+    ]
+    error = ApiError(503, "model_unavailable", " ".join(reasons) or "The gateway has no model yet.")
+    return JSONResponse({"status": "unavailable", **error.body()}, error.status)
+
+
+def _describe(offer: Offer) -> dict[str, Any]:
+    owner, slash, _ = offer.model.id.partition("/")
+    return {
+        "id": offer.model.id,
+        "object": "model",
+        "created": offer.model.created,
+        "owned_by": owner if slash else "swarmgate",
+        "max_model_len": offer.engine.context,
+    }

@@ -1,0 +1,57 @@
+"""Show start-up progress: bars on a terminal, a few plain lines anywhere else."""
+
+from types import TracebackType
+from typing import Self
+
+from rich import progress as bars
+from rich.console import Console
+
+from swarm_core.progress import Progress
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        self._bars = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.TextColumn("{task.fields[amount]}"),
+            console=self._console,
+            transient=True,
+            disable=not self._console.is_terminal,
+        )
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._stop()
+
+    def row(self, label: str) -> Progress:
+        task = self._bars.add_task(label, amount="", visible=False)
+        printed = None
+
+        def report(stage: str, done: int, total: int) -> None:
+            nonlocal printed
+            amount = f"{done / 1e6:,.0f} of {total / 1e6:,.0f} MB" if total else ""
+            # Reading from disk is quick, so only a download gets a line for each quarter.
+            quarter = 4 * done // total if total and stage == "downloading" else 0
+            if self._bars.live.is_started:
+                description = f"{label}: {stage}"
+                self._bars.update(
+                    task, description=description, completed=done, total=total or 1, amount=amount, visible=True
+                )
+            elif printed != (stage, quarter):
+                printed = (stage, quarter)
+                self._console.print(f"{label}: {stage} {amount}".rstrip())
+
+        return report
+
+    def ready(self, text: str) -> None:
+        self._stop()
+        print(text, flush=True)
+
+    def _stop(self) -> None:
+        if self._bars.live.is_started:
+            self._bars.stop()
