@@ -72,6 +72,9 @@ class Catalog:
                     await asyncio.sleep(POLL_WHILE_INCOMPLETE_S if incomplete else POLL_S)
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
+        finally:
+            for offer in self.offers.values():
+                offer.engine.stop()
 
     def _notice(self, directory: Servers, loading: asyncio.TaskGroup | None) -> None:
         offered = {offer.model.fingerprint for offer in self.offers.values()}

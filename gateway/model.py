@@ -1,6 +1,9 @@
 """A model as the gateway holds it: tokenizer, chat template, defaults, and the two ends."""
 
+import asyncio
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from transformers import AutoTokenizer
@@ -30,6 +33,8 @@ class Model:
                 f"Can't load the tokenizer or generation config of {self.id}: {first_line(error)}. "
                 "Use a copy of the model that has tokenizer.json."
             ) from error
+        # One thread, since encoding switches the tokenizer's settings back and forth.
+        self._encoding = ThreadPoolExecutor(1, "encoding")
         self.longest_token = max(map(len, self.tokenizer.get_vocab()))
         self.template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
         # Checkpoints often list an end token in only one of these.
@@ -40,3 +45,7 @@ class Model:
             token for one in listed if one is not None for token in (one if isinstance(one, list) else [one])
         }
         self.ends = Ends(checkpoint, team, progress)
+
+    async def encode(self, encoder: Callable[..., list[int]], *arguments: Any) -> list[int]:
+        """Call a function that uses the tokenizer, off the event loop."""
+        return await asyncio.get_running_loop().run_in_executor(self._encoding, encoder, *arguments)

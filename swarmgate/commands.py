@@ -45,10 +45,10 @@ async def up(settings: UpSettings) -> None:
         progress = display.row("gateway")
         progress("starting", 0, 0)
         from gateway.main import run_gateway
-        from swarm_core.models.checkpoint import open_checkpoint
         from swarm_core.net.node import join_swarm
+        from swarm_core.routing.directory import open_as_in_swarm
 
-        checkpoint = await asyncio.to_thread(open_checkpoint, settings.model, settings.revision)
+        checkpoint = await open_as_in_swarm({}, settings.model, settings.revision)
         count = settings.servers or min(DEFAULT_SERVERS, checkpoint.block_count)
         if count > checkpoint.block_count:
             raise SwarmgateError(f"{checkpoint.name} has {checkpoint.block_count} blocks. Give --servers that or less.")

@@ -1,6 +1,5 @@
 """POST /v1/chat/completions."""
 
-import asyncio
 import contextlib
 from typing import Annotated, Any, Literal
 
@@ -84,6 +83,6 @@ async def chat(request: Request) -> Response:
         raise invalid("model", f"{model.id} has no chat template. Use /v1/completions, or an instruction-tuned model.")
     characters = sum(len(message.content or "") for message in body.messages)
     refuse_oversized(characters, model.longest_token, offer.engine.context, "messages")
-    prompt = await asyncio.to_thread(model.template.encode, [message.for_template() for message in body.messages])
+    prompt = await model.encode(model.template.encode, [message.for_template() for message in body.messages])
     events = start_reply(offer, body, prompt, param="messages", default_limit=None, continues=False)
     return Reply(CHAT, model.id, body, events)

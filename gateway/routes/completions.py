@@ -1,13 +1,12 @@
 """POST /v1/completions."""
 
-import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import PlainValidator
 
-from gateway.model import Model
 from gateway.prompts.fitting import refuse_oversized
+from gateway.prompts.text import encode_text
 from gateway.routes.body import read_body
 from gateway.routes.generation import GenerationBody, start_reply
 from gateway.routes.responding import Dialect, Reply
@@ -44,15 +43,6 @@ async def complete(request: Request) -> Response:
     prompt = body.prompt
     if isinstance(prompt, str):
         refuse_oversized(len(prompt), offer.model.longest_token, offer.engine.context, "prompt")
-        prompt = await asyncio.to_thread(_encode, offer.model, prompt)
+        prompt = await offer.model.encode(encode_text, offer.model.tokenizer, prompt)
     events = start_reply(offer, body, prompt, param="prompt", default_limit=DEFAULT_MAX_TOKENS, continues=True)
     return Reply(COMPLETIONS, offer.model.id, body, events)
-
-
-def _encode(model: Model, text: str) -> list[int]:
-    tokenizer = model.tokenizer
-    tokens: list[int] = tokenizer.encode(text)
-    start = tokenizer.bos_token_id
-    if tokenizer.bos_token and text.startswith(tokenizer.bos_token) and tokens[:2] == [start, start]:
-        return tokens[1:]  # The client wrote the template itself.
-    return tokens or ([] if start is None else [start])

@@ -60,7 +60,7 @@ class Reply(Response):
             )
 
     async def _collect(self, scope: Scope, receive: Receive, send: Send) -> None:
-        pieces = []
+        pieces: list[str] = []
         async for event in self._events:
             if isinstance(event, Finish):
                 reply = self._object(self._dialect.whole("".join(pieces)), event.reason)

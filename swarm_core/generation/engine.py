@@ -52,7 +52,8 @@ class _Job:
     end_tokens: Collection[int]
     # Holds `max_length` items at most, so a slow reader never stalls the batch.
     output: asyncio.Queue[Token | Exception] = field(default_factory=asyncio.Queue)
-    waiting_since: float = field(default_factory=time.monotonic)
+    furthest: int = 0  # The most tokens that any of its sessions has confirmed.
+    advanced_at: float = field(default_factory=time.monotonic)
     failures: list[Failure] = field(default_factory=list)
 
 
@@ -118,9 +119,15 @@ class Engine:
                 self._short_of_cache = False
                 await self._arrival.wait()
 
+    def stop(self) -> None:
+        """End every request with an error, and leave the servers."""
+        for job in [*self._running, *self._waiting]:
+            self._end(job, UnavailableError("The gateway is stopping. Send the request again once it is back."))
+        self._ring.leave()
+
     def _plan(self) -> dict[_Job, Step]:
         """One token of every stream, then a bounded number of prompt tokens, oldest request first."""
-        for job in [job for job in self._waiting if time.monotonic() - job.waiting_since > WAIT_S]:
+        for job in [job for job in self._waiting if time.monotonic() - job.advanced_at > WAIT_S]:
             self._end(job, OverloadedError(f"The swarm had no room for this request in {WAIT_S} s. Try again later."))
         left = {job: len(job.tokens) - session.confirmed for job, session in self._running.items()}
         steps = {job: self._running[job].step(1, keep=1) for job in left if left[job] == 1}
@@ -157,7 +164,10 @@ class Engine:
                 continue
             if not isinstance(outcome, Failure):
                 self._running[job].confirm(step)
-                answered.update({job: outcome} if step.keep else {})
+                if step.start + step.size > job.furthest:
+                    job.furthest, job.advanced_at = step.start + step.size, time.monotonic()
+                if step.keep:
+                    answered[job] = outcome
             elif outcome.problem == Problem.FULL:
                 full = True
             else:
@@ -203,7 +213,6 @@ class Engine:
 
     def _requeue(self, job: _Job) -> None:
         self._remove(job)
-        job.waiting_since = time.monotonic()
         self._waiting.appendleft(job)
 
     def _end(self, job: _Job, last: Token | Exception) -> None:

@@ -1,5 +1,7 @@
 """Products of float32 rows with weights that keep their checkpoint's width."""
 
+from functools import cache
+
 import numpy as np
 import torch
 
@@ -41,6 +43,7 @@ def multiply(team: Team, x: torch.Tensor, panels: Array, outputs: int) -> torch.
     return out[:, :outputs].reshape(*x.shape[:-1], outputs)
 
 
+@cache
 def compile_multiply(dtype: torch.dtype) -> None:
     with compile_lock():
         multiply(Team(1), torch.zeros(1, 1), empty_panels(1, 1, 1, dtype)[0], 1)

@@ -3,6 +3,7 @@
 Tensors are copied from the file, not mapped, so a server's memory never holds a weight twice.
 """
 
+import contextlib
 import hashlib
 import json
 import math
@@ -34,10 +35,17 @@ class StoredTensor:
     extent: Extent
 
 
+def as_folder(model: str) -> Path | None:
+    with contextlib.suppress(OSError, RuntimeError):  # A name too long for a path, or an unknown ~user.
+        if model and (path := Path(model).expanduser()).is_dir():
+            return path
+    return None
+
+
 def open_checkpoint(model: str, revision: str | None = None) -> "Checkpoint":
     """`model` is a folder or a hub id."""
-    folder = Path(model).expanduser()
-    if not model or not folder.is_dir():
+    folder = as_folder(model)
+    if folder is None:
         return Checkpoint(HubFiles(model, revision))
     if revision:
         raise SwarmgateError(f"{model} is a folder, so it has no revisions. Leave --revision out.")
@@ -141,7 +149,7 @@ class Checkpoint:
             method = settings.get("quant_method") if isinstance(settings, dict) else None
             raise self._quantized(str(method or "unknown method"))
         family = str(self._raw_config.get("model_type"))
-        config = None
+        config: PreTrainedConfig | None = None
         if family in CONFIG_MAPPING:
             try:
                 config = AutoConfig.from_pretrained(path, trust_remote_code=False)

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -48,6 +48,10 @@ class HubFiles:
             self._commit = hub.resolve_revision(name, revision=revision).resolved
         self.commit: str | None = self._commit
         self._store = home_folder("models", name.replace("/", "--"), self._commit)
+        for part in self._store.rglob("*.part"):  # Left by a process that was stopped in mid-download.
+            with suppress(OSError):
+                if time.time() - part.stat().st_mtime > 10 * SILENCE_S:
+                    part.unlink()
 
     def document(self, name: str) -> Path | None:
         cached = hub.try_to_load_from_cache(self.name, name, revision=self._commit)
@@ -67,7 +71,10 @@ class HubFiles:
         if self._whole_file(name) or (self._store / name).is_dir():
             return True
         with _explained(self.name):
-            return hub.file_exists(self.name, name, revision=self._commit)
+            try:
+                return hub.file_exists(self.name, name, revision=self._commit)
+            except (errors.OfflineModeIsEnabled, httpx2.TransportError):
+                return False  # A sharded model can still start from what is on disk.
 
     def locate(self, extent: Extent) -> tuple[Path, int]:
         whole = self._whole_file(extent.file)
@@ -166,7 +173,7 @@ def _explain(name: str, error: BaseException) -> str:
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     if isinstance(error, errors.HFValidationError):
-        return f"{name!r} is neither a folder nor a hub id. Name a folder, or an id such as owner/model."
+        return f"{name[:200]!r} is neither a folder nor a hub id. Name a folder, or an id such as owner/model."
     if isinstance(error, errors.GatedRepoError):
         return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then set HF_TOKEN to your token."
     if isinstance(error, errors.RevisionNotFoundError):

@@ -69,7 +69,7 @@ def _redirect_linear(module: Any, matrices: _Matrices) -> None:
 def _redirect_experts(module: Any, gate_up: _Matrices, down: _Matrices) -> None:
     def forward(hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:  # [tokens, width], and [tokens, k] twice
         result = torch.zeros_like(hidden)
-        for expert in chosen.unique().tolist():
+        for expert in sorted(set(chosen.flatten().tolist())):
             rows, ranks = torch.where(chosen == expert)
             biases = (
                 (module.gate_up_proj_bias[expert], module.down_proj_bias[expert]) if module.has_bias else (None, None)

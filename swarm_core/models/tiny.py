@@ -64,5 +64,5 @@ def random_model(config: PreTrainedConfig, stored_as: torch.dtype) -> PreTrained
             else:
                 noise = noise / 5 + name.endswith("weight")
             weight.copy_(noise.to(stored_as))
-    model.requires_grad_(False).eval()
+    model.requires_grad_(False).train(False)
     return model

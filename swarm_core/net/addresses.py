@@ -36,7 +36,9 @@ def bind(host: str, port: int) -> socket.socket:
     except (OSError, TypeError) as error:
         code = getattr(error, "errno", None)
         if code == errno.EADDRINUSE:
-            raise SwarmgateError(f"Port {port} is in use. Stop what uses it, or choose another with --port.") from error
+            raise SwarmgateError(
+                f"Port {port} is in use. Stop what uses it, or choose another with --port (PORT= for make)."
+            ) from error
         if code == errno.EACCES:
             raise SwarmgateError(f"Port {port} needs privileges. Choose one above 1023 with --port.") from error
         raise SwarmgateError(

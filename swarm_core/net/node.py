@@ -31,21 +31,35 @@ MAX_INVITE_ADDRESSES = 6
 @contextlib.asynccontextmanager
 async def join_swarm(invite: Invite, listening: Listening | None) -> AsyncIterator["Node"]:
     """An invite without addresses starts a swarm. A node that isn't listening only dials out."""
-    node = Node(invite, await _start_daemon(invite, listening))
-    try:
+    async with contextlib.AsyncExitStack() as stack:
+
+        class Daemon(P2P):  # type: ignore[misc]
+            """Stopped with the stack even if `create` never returns it, as when start-up is cancelled."""
+
+            def __init__(self) -> None:
+                super().__init__()
+                stack.push_async_callback(_stop_daemon, self)
+
+        node = Node(invite, await _start_daemon(Daemon, invite, listening))
+        stack.callback(node.close_links)
         await node.start(listens=listening is not None)
         yield node
-    finally:
-        await node.stop()
 
 
-async def _start_daemon(invite: Invite, listening: Listening | None) -> Any:
+async def _stop_daemon(daemon: Any) -> None:
+    try:
+        await asyncio.wait_for(daemon.shutdown(), STOP_S)
+    except TimeoutError:
+        daemon._child.kill()
+
+
+async def _start_daemon(kind: Any, invite: Invite, listening: Listening | None) -> Any:
     options: dict[str, Any] = {"no_listen": True, "host_maddrs": None, "dht_mode": "client"}
     if listening:
         listen, announce = listening.multiaddresses(invite.addresses)
         options = {"host_maddrs": [listen], "announce_maddrs": announce}
     try:
-        return await P2P.create(
+        return await kind.create(
             initial_peers=invite.addresses,
             nat_port_map=False,
             auto_nat=False,
@@ -106,13 +120,9 @@ class Node:
             own = [address for address in own if not is_loopback(address)] or own
             self.invite = replace(self.invite, addresses=(*own, *self.invite.addresses)[:MAX_INVITE_ADDRESSES])
 
-    async def stop(self) -> None:
+    def close_links(self) -> None:
         for link in list(self._links):
             link.close("this node is stopping")
-        try:
-            await asyncio.wait_for(self._daemon.shutdown(), STOP_S)
-        except TimeoutError:
-            self._daemon._child.kill()
 
     async def watch_daemon(self) -> NoReturn:
         """Raises when the daemon dies, which hivemind itself does not notice."""

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 
-from swarm_core.models.checkpoint import Checkpoint, open_checkpoint
+from swarm_core.errors import SwarmgateError
+from swarm_core.models.checkpoint import Checkpoint, as_folder, open_checkpoint
 from swarm_core.net.node import Node
 from swarm_core.protocol.messages import VERSION, ServerRecord
 
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 KEY = f"swarmgate/{VERSION}/servers"
 REFRESH_S, RETRY_S = 20, 2
+HUB_S = 120
 
 Servers = Mapping[str, ServerRecord]  # By peer id.
 
@@ -47,9 +48,8 @@ def commit_in_use(servers: Servers, model: str) -> str | None:
 
 async def open_as_in_swarm(servers: Servers, model: str, revision: str | None = None) -> Checkpoint:
     """Unless told otherwise, take a hub model at the swarm's revision, even if the hub has a newer one."""
-
-    def read() -> Checkpoint:
-        is_folder = Path(model).expanduser().is_dir()
-        return open_checkpoint(model, revision or (None if is_folder else commit_in_use(servers, model)))
-
-    return await asyncio.to_thread(read)
+    revision = revision or (None if as_folder(model) else commit_in_use(servers, model))
+    try:
+        return await asyncio.wait_for(asyncio.to_thread(open_checkpoint, model, revision), HUB_S)
+    except TimeoutError as error:
+        raise SwarmgateError(f"The hub said nothing of {model} in {HUB_S} s. Check the connection.") from error

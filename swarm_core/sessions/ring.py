@@ -54,6 +54,11 @@ class Ring:
             self._links[peer] = self._node.dial(peer, self)
             self._links[peer].send(Attach())
 
+    def leave(self) -> None:
+        self._attached.clear()
+        for link in self._links.values():
+            link.close("the gateway is leaving")
+
     def open(self, route: Route) -> Session:
         session = Session(route)
         self._sessions[session.id] = session
