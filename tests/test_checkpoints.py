@@ -1,0 +1,164 @@
+import json
+import os
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from swarm_core.errors import SwarmgateError
+from swarm_core.models import hub as hub_module
+from swarm_core.models.checkpoint import open_checkpoint
+from swarm_core.models.ends import Ends
+from swarm_core.runners.fused import FusedRunner
+from swarm_core.runners.generic import GenericRunner
+from swarm_core.runners.interface import Segment
+from tests.hub import Hub
+from tests.test_parity import HARDWARE, assert_parity
+from tests.tiny import save_model
+
+SHARDINGS = pytest.mark.parametrize("shard_size", ["1GB", "30KB"])
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub() as server:
+        constants = huggingface_hub.constants
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+        monkeypatch.setenv("SWARMGATE_HOME", str(tmp_path / "home"))
+        yield server
+        server.shutdown()
+
+
+def tensors_sent(hub, checkpoint):
+    return {
+        name
+        for name, stored in checkpoint.tensors.items()
+        for file, start, stop in hub.sent
+        if file == stored.extent.file and start < stored.extent.stop and stored.extent.start < stop
+    }
+
+
+def output(checkpoint, runner_type=FusedRunner):
+    runner = runner_type(checkpoint, range(1, 3), HARDWARE)
+    return runner.run(torch.linspace(-1, 1, 128).view(2, 64), [Segment(0, 2, [0])], runner.span)
+
+
+def edit_config(folder, **values):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
+def edit_tensors(folder, edit):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@SHARDINGS
+@pytest.mark.parametrize(("family", "runner_type"), [("llama", FusedRunner), ("mixtral", GenericRunner)])
+def test_a_server_downloads_its_layers_and_a_gateway_the_ends(tmp_path, hub, shard_size, family, runner_type):
+    folder = hub.models["our/model"] = save_model(tmp_path / "m", family, max_shard_size=shard_size)
+    checkpoint = open_checkpoint("our/model")
+    own = {name for name in checkpoint.tensors if ".layers.1." in name or ".layers.2." in name}
+    assert torch.equal(output(checkpoint, runner_type), output(open_checkpoint(str(folder)), runner_type))
+    assert tensors_sent(hub, checkpoint) == own
+    hub.sent.clear()
+    Ends(checkpoint, HARDWARE.team)
+    assert tensors_sent(hub, checkpoint) == {"model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"}
+
+
+@SHARDINGS
+def test_a_second_start_needs_no_hub(tmp_path, hub, shard_size):
+    hub.models["our/model"] = save_model(tmp_path / "m", max_shard_size=shard_size)
+    first = open_checkpoint("our/model")
+    expected, fingerprint = output(first), first.fingerprint
+    hub.shutdown()
+    hub.server_close()
+    second = open_checkpoint("our/model")
+    assert torch.equal(output(second), expected)
+    assert second.fingerprint == fingerprint
+
+
+def test_a_download_that_breaks_off_is_tried_again_but_not_forever(tmp_path, hub, monkeypatch):
+    monkeypatch.setattr(hub_module, "ATTEMPTS", 2)
+    folder = hub.models["our/model"] = save_model(tmp_path / "m")
+    hub.cuts = 2
+    with pytest.raises(SwarmgateError, match="Can't download our/model"):
+        output(open_checkpoint("our/model"))
+    hub.cuts = 1
+    assert torch.equal(output(open_checkpoint("our/model")), output(open_checkpoint(str(folder))))
+    assert not list((tmp_path / "home").rglob("*.part"))
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "message"),
+    [
+        ("our/typo", None, "No folder or hub model is called our/typo"),
+        ("gated/model", None, "gated/model is gated.*HF_TOKEN"),
+        ("our/model", "v9", "no such revision"),
+        ("./not/a/folder", None, "neither a folder nor a hub id"),
+        ("~nobody-at-all/model", None, "neither a folder nor a hub id"),
+        ("x" * 5000, None, "neither a folder nor a hub id"),
+        ("", None, "neither a folder nor a hub id"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_wrong_name_is_explained(tmp_path, hub, model, revision, message):
+    hub.models["our/model"] = hub.models["gated/model"] = save_model(tmp_path / "m")
+    with pytest.raises(SwarmgateError, match=message):
+        open_checkpoint(model, revision)
+
+
+def test_a_fingerprint_follows_the_weights_and_not_their_files(tmp_path, hub):
+    whole, sharded = save_model(tmp_path / "whole"), save_model(tmp_path / "sharded", max_shard_size="30KB")
+    hub.models["our/model"] = whole
+    fingerprint = open_checkpoint(str(whole)).fingerprint
+    assert open_checkpoint(str(sharded)).fingerprint == open_checkpoint("our/model").fingerprint == fingerprint
+    edit_config(sharded, rms_norm_eps=0.1)
+    edit_tensors(whole, lambda tensors: [value.mul_(2) for name, value in tensors.items() if "v_proj" in name])
+    assert len({fingerprint, open_checkpoint(str(sharded)).fingerprint, open_checkpoint(str(whole)).fingerprint}) == 3
+
+
+@pytest.mark.parametrize("runner_type", [GenericRunner, FusedRunner])
+def test_a_checkpoint_of_mixed_formats_loses_nothing(tmp_path, runner_type):
+    name = "model.layers.2.mlp.up_proj.weight"
+    edit_tensors(save_model(tmp_path), lambda tensors: tensors.update({name: tensors[name].float() * 1.003}))
+    assert_parity(tmp_path, runner_type, tolerance=1e-5)
+
+
+UP = "model.layers.1.mlp.up_proj.weight"
+WEIGHTS = "model.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: edit_config(f, quantization_config={"quant_method": "gptq"}), r"quantized \(gptq\)"),
+        (lambda f: edit_config(f, quantization={"bits": 4}), "quantized"),
+        (lambda f: edit_tensors(f, lambda t: t.update({UP: t[UP].to(torch.float8_e4m3fn)})), "quantized.*F8_E4M3"),
+        (lambda f: edit_config(f, model_type="homemade", auto_map={"AutoConfig": "code.Config"}), "'homemade'"),
+        (lambda f: edit_config(f, model_type="t5"), "'t5'"),
+        (lambda f: edit_config(f, hidden_size="wide"), "config.json.*not valid"),
+        (lambda f: edit_config(f, intermediate_size=64), "config.json implies"),
+        (lambda f: (f / "config.json").write_text("{"), "Can't read.*config.json"),
+        (lambda f: (f / "config.json").unlink(), "no config.json"),
+        (lambda f: edit_tensors(f, lambda t: t.pop(UP)), f"lacks the tensor {UP}"),
+        (lambda f: (f / WEIGHTS).rename(f / "pytorch_model.bin"), "no safetensors"),
+        (lambda f: (f / WEIGHTS).write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+        (lambda f: os.truncate(f / WEIGHTS, 100_000), "cut short"),
+        (
+            lambda f: (f / WEIGHTS).rename(f / f"{WEIGHTS}.index.json").write_text('{"weight_map": {"a": "../x"}}'),
+            "inside the model's folder",
+        ),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_read_is_refused_with_the_reason(tmp_path, damage, message):
+    damage(save_model(tmp_path))
+    with pytest.raises(SwarmgateError, match=message):
+        output(open_checkpoint(str(tmp_path)))

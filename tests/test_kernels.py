@@ -1,0 +1,80 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numba
+import numpy as np
+import pytest
+import torch
+
+from swarm_core.kernels.matmul import empty_panels, multiply, pack_rows
+from swarm_core.kernels.rowwise import gate_with_silu, softmax
+from swarm_core.kernels.team import Team
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+TEAM = Team(3)
+
+
+def packed(weight):
+    panels = empty_panels(1, *weight.shape, weight.dtype)[0]
+    pack_rows(panels, 0, weight)
+    return panels
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("outputs", "depth"), [(1, 1), (17, 33), (100, 7), (1030, 600)])
+def test_product_matches_float64(dtype, outputs, depth):
+    torch.manual_seed(0)
+    weight = torch.randn(outputs, depth).to(dtype)
+    panels = packed(weight)
+    for rows in [0, *range(1, 15), 50]:
+        x = torch.randn(rows, depth)
+        expected = (x.double() @ weight.double().T).float()
+        torch.testing.assert_close(multiply(TEAM, x, panels, outputs), expected, atol=2e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_every_finite_16_bit_weight_is_read_exactly(dtype):
+    weight = torch.arange(-(1 << 15), 1 << 15).to(torch.int16).view(dtype)
+    weight = weight[weight.isfinite()][:, None]
+    assert torch.equal(multiply(TEAM, torch.ones(1, 1), packed(weight), len(weight))[0], weight[:, 0].float())
+
+
+def test_a_row_does_not_depend_on_its_batch_or_on_the_threads():
+    torch.manual_seed(0)
+    x, panels = torch.randn(20, 900), packed(torch.randn(700, 900).bfloat16())
+    alone = torch.cat([multiply(Team(1), row[None], panels, 700) for row in x])
+    for rows in [2, 3, 8, 20] * 25:
+        assert torch.equal(multiply(TEAM, x[:rows], panels, 700), alone[:rows])
+
+
+def test_a_product_of_the_wrong_shape_is_refused():
+    with pytest.raises(ValueError, match="rows of 8"):
+        multiply(TEAM, torch.ones(1, 9), packed(torch.ones(4, 8)), 4)
+
+
+def test_exponentials_are_as_good_as_float32():
+    x = torch.cat([torch.linspace(-30, 30, 9999), torch.tensor([-1e30, -200, 200])])
+    gated, scores = np.empty(len(x), np.float32), x[:-1].numpy().copy()
+    scores[-1] = 0
+    expected = torch.from_numpy(scores).double().softmax(0).float()
+    numba.njit(lambda *arrays: gate_with_silu(*arrays))(x.numpy(), np.ones_like(gated), gated)
+    numba.njit(lambda array: softmax(array))(scores)
+    torch.testing.assert_close(torch.from_numpy(gated)[:-3], torch.nn.functional.silu(x)[:-3], atol=0, rtol=1e-6)
+    torch.testing.assert_close(torch.from_numpy(gated)[-3:], torch.tensor([0.0, 0.0, 200.0]))
+    torch.testing.assert_close(torch.from_numpy(scores), expected, atol=1e-20, rtol=1e-5)
+
+
+def test_kernels_run_on_the_plainest_processor_and_are_compiled_once(tmp_path):
+    script = """
+import torch
+from swarm_core.kernels import matmul
+from tests.test_kernels import test_every_finite_16_bit_weight_is_read_exactly as check
+check(torch.float16)
+print("compiled", sum(matmul._multiply.stats.cache_misses.values()))
+"""
+    environment = os.environ | {"SWARMGATE_HOME": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
+    options = {"env": environment, "cwd": Path(__file__).parent.parent, "text": True}
+    outputs = [subprocess.check_output([sys.executable, "-c", script], **options).strip() for _ in range(2)]
+    assert outputs == ["compiled 1", "compiled 0"]

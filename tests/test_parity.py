@@ -1,0 +1,150 @@
+"""Both runners, and the ends, against transformers in float32: one scenario for every family and variant."""
+
+import pytest
+import torch
+
+from swarm_core.errors import SwarmgateError
+from swarm_core.kernels.team import Team
+from swarm_core.models.checkpoint import open_checkpoint
+from swarm_core.models.ends import Ends
+from swarm_core.models.skeleton import context_length
+from swarm_core.progress import unreported
+from swarm_core.runners import fused
+from swarm_core.runners.check import check_architecture
+from swarm_core.runners.fused import FusedRunner
+from swarm_core.runners.generic import GenericRunner
+from swarm_core.runners.interface import Hardware, Segment
+from swarm_core.runners.loading import load_runner
+from tests.tiny import reference, save_model
+
+CPU = torch.device("cpu")
+HARDWARE = Hardware(CPU, torch.float32, Team(2), 8 << 20)
+FUSED = ["llama", "mistral", "qwen2", "qwen3"]
+FAMILIES = [
+    *FUSED,
+    *["mixtral", "qwen2_moe", "qwen3_moe", "gemma", "gemma2", "gemma3_text", "phi", "phi3", "granite", "starcoder2"],
+    *["gpt_bigcode", "gpt2", "gpt_neox", "opt", "olmo2", "smollm3", "glm4", "cohere", "stablelm", "deepseek_v3"],
+    *["gpt_oss", "falcon", "codegen", "gptj"],
+]
+SLIDING = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 2}
+ORIGINAL = {"original_max_position_embeddings": 32}
+
+
+def rope(kind, **values):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **values}, "max_position_embeddings": 128}
+
+
+LONGROPE = rope("longrope", short_factor=[1.5] * 48, long_factor=[4.0] * 48, original_max_position_embeddings=100)
+# Name: family, the switches of its config, and sizes.
+VARIANTS = {
+    "grouped heads, tied head": ("llama", {"num_key_value_heads": 8, "tie_word_embeddings": True}, {}),
+    "odd sizes": ("llama", {"num_key_value_heads": 1}, {"hidden_size": 36, "head_dim": 10, "intermediate_size": 43}),
+    "odd sizes with biases": ("qwen2", {"num_key_value_heads": 2}, {"hidden_size": 72, "intermediate_size": 21}),
+    "attention biases": ("llama", {"attention_bias": True, "mlp_bias": True}, {}),
+    "window across pages": ("mistral", {}, {"sliding_window": 40}),
+    "no window": ("mistral", {"sliding_window": None}, {}),
+    "qwen2 windows": ("qwen2", SLIDING, {}),
+    "qwen3 windows": ("qwen3", SLIDING, {}),
+    "qwen2_moe windows": ("qwen2_moe", SLIDING, {}),
+    "starcoder2 window": ("starcoder2", {"sliding_window": 64}, {}),
+    "linear rope": ("llama", rope("linear", factor=4.0), {}),
+    "dynamic rope": ("llama", rope("dynamic", factor=4.0), {}),
+    "yarn rope": ("qwen2", rope("yarn", factor=4.0, **ORIGINAL), {}),
+    "llama3 rope": ("llama", rope("llama3", factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL), {}),
+    "longrope": ("phi3", LONGROPE | {"original_max_position_embeddings": 100}, {}),
+    "granite scales": (
+        "granite",
+        {"embedding_multiplier": 12.0, "logits_scaling": 8.0, "residual_multiplier": 0.2},
+        {},
+    ),
+    "tight soft caps": ("gemma2", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}, {}),
+    "opt projections": ("opt", {"do_layer_norm_before": False}, {"word_embed_proj_dim": 32}),
+    "gpt2 scales by layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {}),
+    "falcon 40b layout": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 8}, {}),
+}
+
+
+def runner_types(checkpoint):
+    return [GenericRunner, FusedRunner] if fused.fits(checkpoint.config) else [GenericRunner]
+
+
+def assert_parity(folder, runner_type, hardware=HARDWARE, tolerance=1e-4):
+    checkpoint = open_checkpoint(str(folder))
+    random = torch.Generator().manual_seed(1)
+    long, short, wrong = (torch.randint(128, (size,), generator=random).tolist() for size in (90, 6, 90))
+    with torch.inference_mode():
+        model = reference(folder)
+        expected = {"long": model(torch.tensor([long])).logits[0], "short": model(torch.tensor([short])).logits[0]}
+    ends = Ends(checkpoint, hardware.team)
+    # Block 1 is on both servers, so the second runs part of its span, and in two calls.
+    first, second = runner_type(checkpoint, range(2), hardware), runner_type(checkpoint, range(1, 4), hardware)
+    route = [(first, range(2)), (second, range(2, 3)), (second, range(3, 4))]
+    for runner, _ in route:
+        runner.store.tensor[:6] = torch.nan  # What an earlier session left must not matter.
+    pages = {"long": [4, 0, 2], "short": [3]}
+
+    def run(*steps, tokens=None):
+        ids = [t for name, a, b in steps for t in (tokens or {"long": long, "short": short}[name])[a:b]]
+        positions = [position for _, a, b in steps for position in range(a, b)]
+        hidden = ends.embed(ids, positions) if ids else torch.empty(0, ends.width)
+        for runner, blocks in route:
+            hidden = runner.run(hidden, [Segment(a, b - a, pages[name]) for name, a, b in steps], blocks)
+        assert hidden.shape == (len(ids), ends.width)
+        if ids and not tokens:
+            wanted = torch.cat([expected[name][a:b] for name, a, b in steps])
+            torch.testing.assert_close(ends.logits(hidden), wanted, rtol=0, atol=tolerance * float(wanted.abs().max()))
+
+    run(("long", 0, 37), ("short", 0, 3))  # A short session packed with a long one.
+    run(("short", 3, 4), ("long", 37, 64))  # A second chunk, which ends on a page's edge.
+    run(("long", 64, 65), ("short", 4, 4))  # A step of no tokens in a batch,
+    run(("short", 4, 4))  # and alone.
+    run(("long", 60, 80), tokens=wrong)
+    run(("long", 60, 88), ("short", 4, 5))  # A rollback across a page's edge.
+    run(("short", 5, 6), ("long", 88, 89))
+    run(("long", 89, 90))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(tmp_path, family, dtype):
+    checkpoint = open_checkpoint(str(save_model(tmp_path, family, dtype)))
+    assert (FusedRunner in runner_types(checkpoint)) == (family in FUSED)
+    for runner_type in runner_types(checkpoint):
+        assert_parity(tmp_path, runner_type)
+    if dtype == torch.bfloat16:
+        check_architecture(runner_types(checkpoint)[-1], checkpoint, HARDWARE)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variant(tmp_path, name):
+    family, switches, sizes = VARIANTS[name]
+    checkpoint = open_checkpoint(str(save_model(tmp_path, family, switches=switches, sizes=sizes)))
+    for runner_type in runner_types(checkpoint):
+        assert_parity(tmp_path, runner_type)
+        check_architecture(runner_type, checkpoint, HARDWARE)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+def test_16_bit_arithmetic_as_on_a_gpu_is_close(tmp_path, family):
+    hardware = Hardware(CPU, torch.float16, HARDWARE.team, 8 << 20)
+    assert_parity(save_model(tmp_path, family, torch.float16), GenericRunner, hardware, tolerance=0.02)
+
+
+def test_longrope_is_capped_at_its_original_context(tmp_path):
+    family, switches, _ = VARIANTS["longrope"]
+    assert context_length(open_checkpoint(str(save_model(tmp_path, family, switches=switches))).config) == 100
+
+
+@pytest.mark.parametrize(
+    ("family", "switches"),
+    [
+        ("bloom", {}),
+        ("falcon", {"alibi": True}),
+        ("qwen3_next", {}),
+        ("bert", {}),  # It runs without an error, but looks ahead.
+    ],
+)
+def test_an_architecture_that_packing_breaks_is_refused_by_name(tmp_path, family, switches):
+    checkpoint = open_checkpoint(str(save_model(tmp_path, family, switches=switches)))
+    with pytest.raises(SwarmgateError, match=f"architecture '{family}'"):
+        load_runner(checkpoint, range(1), CPU, 1, 1 << 20, unreported)

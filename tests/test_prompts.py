@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+from gateway.errors import ApiError
+from gateway.model import Model
+from gateway.prompts.chat import ChatTemplate
+from gateway.prompts.text import encode_text
+from gateway.routes.chat import ChatMessage
+from swarm_core.errors import SwarmgateError
+from swarm_core.kernels.team import Team
+from swarm_core.models.checkpoint import open_checkpoint
+from swarm_core.progress import unreported
+from tests.tiny import TEMPLATE, save_chat_model, save_model, sentencepiece_like
+
+RAISES = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + TEMPLATE
+DROPS = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+
+
+def render(messages, template=TEMPLATE):
+    tokenizer = sentencepiece_like(template)
+    tokens = ChatTemplate(tokenizer).encode([ChatMessage(**message).for_template() for message in messages])
+    assert tokens.count(tokenizer.bos_token_id) == 1
+    return tokenizer.decode(tokens[1:])
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [(TEMPLATE, "[system]Be brief[user]Hi"), (RAISES, "[user]Be brief\n\nHi"), (DROPS, "[user]Be brief\n\nHi")],
+)
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_an_instruction_reaches_the_model(template, expected, role):
+    messages = [{"role": role, "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    assert render(messages, template) == expected + "[assistant]"
+
+
+def test_text_parts_are_joined_and_control_tokens_stay_text():
+    parts = [{"type": "text", "text": "a<s>"}, {"type": "text", "text": "b"}]
+    assert "<s>" in render([{"role": "user", "content": parts}])
+    assert render([{"role": "tool", "content": parts[1:] * 2}]) == "[tool]bb[assistant]"
+
+
+@pytest.mark.parametrize(("arguments", "expected"), [("", "{}"), ('{"a":1}', '{"a": 1}')])
+def test_an_assistant_turn_may_hold_only_tool_calls(arguments, expected):
+    template = "<s>{{ messages[-1].content }}{{ messages[-1].tool_calls[0].function.arguments | tojson }}"
+    call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
+    assert render([{"role": "assistant", "content": None, "tool_calls": [call]}], template) == expected
+
+
+def test_a_template_that_rejects_the_messages_is_a_400():
+    with pytest.raises(ApiError, match="Roles must alternate") as error:
+        render([{"role": "user", "content": "Hi"}], "{{ raise_exception('Roles must alternate') }}")
+    assert (error.value.status, error.value.param) == (400, "messages")
+
+
+@pytest.mark.parametrize("text", ["", "a", "<s>a"])
+def test_a_raw_prompt_gets_one_bos(text):
+    assert encode_text(sentencepiece_like(), text).count(1) == 1
+
+
+def test_end_tokens_come_from_every_config_file(tmp_path):
+    save_chat_model(tmp_path, eos_token_id=10)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [11, 12]}))
+    tokenizer = sentencepiece_like()
+    tokenizer.eos_token = "</s>"
+    tokenizer.save_pretrained(tmp_path)
+    assert Model(open_checkpoint(str(tmp_path)), Team(1), unreported).end_tokens == {2, 10, 11, 12}
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_model_without_a_tokenizer_is_refused(tmp_path, family):
+    with pytest.raises(SwarmgateError, match="Can't load the tokenizer"):
+        Model(open_checkpoint(str(save_model(tmp_path, family))), Team(1), unreported)

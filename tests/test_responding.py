@@ -1,0 +1,47 @@
+import asyncio
+import json
+
+from gateway.replies.events import Finish
+from gateway.routes import responding
+from gateway.routes.chat import CHAT
+from gateway.routes.generation import GenerationBody
+from swarm_core.generation.engine import UnavailableError
+
+
+async def stream(events, sent):
+    async def send(message):
+        sent.extend([message["body"].decode()[6:]] if "body" in message else [])
+
+    await responding.Reply(CHAT, "m", GenerationBody(stream=True), events)({}, asyncio.Event().wait, send)
+
+
+async def test_a_slow_stream_is_kept_alive_with_empty_deltas(monkeypatch):
+    monkeypatch.setattr(responding, "KEEP_ALIVE_S", 0.01)
+    sent = []
+
+    async def events():
+        while len(sent) < 3:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        yield Finish("stop", 1, 0)
+
+    await asyncio.wait_for(stream(events(), sent), 30)
+    assert [json.loads(data)["choices"][0]["delta"] for data in sent[1:3]] == [{"content": ""}] * 2
+    assert sent[-1] == "[DONE]\n\n"
+
+
+async def test_a_failure_after_the_headers_is_one_error_event():
+    async def events():
+        yield "line\u2028break"
+        raise UnavailableError("No server holds blocks 1:2")
+
+    await stream(events(), sent := [])
+    assert len(sent) == 3
+    assert sent[1].isascii()
+    assert json.loads(sent[2]) == {
+        "error": {
+            "message": "No server holds blocks 1:2",
+            "type": "server_error",
+            "param": None,
+            "code": "model_unavailable",
+        }
+    }

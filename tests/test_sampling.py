@@ -1,0 +1,61 @@
+import pytest
+import torch
+from transformers import GenerationConfig
+
+from swarm_core.generation.sampling import Sampler, sampling_config
+from tests.tiny import reference, save_model
+
+PROMPT = [5, 6, 7]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return reference(save_model(tmp_path_factory.mktemp("model")))
+
+
+@pytest.mark.parametrize(
+    ("defaults", "temperature", "top_p", "equivalent"),
+    [
+        ({}, None, None, {"do_sample": True, "top_k": 0}),
+        ({}, 0, 0.5, {"do_sample": False}),
+        ({}, 1e-40, None, {"do_sample": False}),
+        ({}, 1.7, 0.8, {"do_sample": True, "top_k": 0, "temperature": 1.7, "top_p": 0.8}),
+        ({}, None, 0, {"do_sample": False}),
+        ({"do_sample": False}, None, None, {"do_sample": False}),
+        ({"do_sample": False}, 0.9, None, {"do_sample": True, "top_k": 0, "temperature": 0.9}),
+        (
+            {"do_sample": True, "temperature": 0.3, "top_k": 9},
+            None,
+            None,
+            {"do_sample": True, "temperature": 0.3, "top_k": 9},
+        ),
+        (
+            {"do_sample": True, "temperature": 0.3, "top_k": 9},
+            2.0,
+            None,
+            {"do_sample": True, "temperature": 2.0, "top_k": 9},
+        ),
+        ({"repetition_penalty": 1.5}, 0, None, {"do_sample": False, "repetition_penalty": 1.5}),
+    ],
+)
+def test_a_seeded_sampler_picks_what_generate_does(model, defaults, temperature, top_p, equivalent):
+    torch.manual_seed(7)
+    expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=20, **equivalent)[0].tolist()
+    sampler = Sampler(model, sampling_config(GenerationConfig(**defaults), temperature, top_p), len(PROMPT), seed=7)
+    tokens = list(PROMPT)
+    with torch.inference_mode():
+        while len(tokens) < len(expected):
+            tokens.append(sampler.pick(tokens, model(torch.tensor([tokens])).logits[0, -1]))
+    assert tokens == expected
+
+
+def test_unseeded_samplers_differ(model):
+    samplers = [Sampler(model, sampling_config(GenerationConfig(), None, None), 3, None) for _ in range(2)]
+    first, second = ([sampler.pick(PROMPT, torch.zeros(128)) for _ in range(20)] for sampler in samplers)
+    assert first != second
+
+
+def test_no_token_is_picked_from_nan(model):
+    sampler = Sampler(model, sampling_config(GenerationConfig(), 0, None), 3, None)
+    with pytest.raises(ValueError, match="not finite"):
+        sampler.pick(PROMPT, torch.tensor([1.0, torch.nan, 2.0]))
