@@ -18,6 +18,8 @@ from swarm_core.net.node import Node
 from swarm_core.progress import Progress
 from swarm_core.tasks import first_to_end
 
+MAX_CONNECTIONS = 1024
+
 
 async def run_gateway(
     node: Node,
@@ -30,7 +32,9 @@ async def run_gateway(
     """Runs until it is cancelled. `on_ready` is given some lines for the operator once a model can be served."""
     torch.set_num_threads(1)  # The head has its own threads, and torch's would spin beside them.
     catalog = Catalog(node, threads or usable_cores(), progress)
-    config = uvicorn.Config(build_app(catalog), lifespan="off", log_config=None, access_log=False, server_header=False)
+    config = uvicorn.Config(
+        build_app(catalog), lifespan="off", log_config=None, access_log=False, limit_concurrency=MAX_CONNECTIONS
+    )
 
     async def greet() -> None:
         while not catalog.healthy:  # noqa: ASYNC110 - health is derived from several things

@@ -1,5 +1,7 @@
 """Where a node keeps its files."""
 
+import errno
+import os
 from pathlib import Path
 
 from swarm_core.errors import SwarmgateError
@@ -11,8 +13,10 @@ def home_folder(*parts: str) -> Path:
     folder = HomeSettings().home.expanduser().joinpath(*parts)
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     except OSError as error:
         raise SwarmgateError(
-            f"Can't create {folder}: {error.strerror}. Set SWARMGATE_HOME to a folder that you can write to."
+            f"Can't write to {folder}: {error.strerror}. Set SWARMGATE_HOME to a folder that you can write to."
         ) from error
     return folder

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import numba
 import numpy as np
+import psutil
 import pytest
 import torch
 
 from swarm_core.kernels.matmul import empty_panels, multiply, pack_rows
 from swarm_core.kernels.rowwise import gate_with_silu, softmax
 from swarm_core.kernels.team import Team
+from swarm_core.runners.interface import Hardware, PageStore
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 TEAM = Team(3)
@@ -78,3 +80,17 @@ print("compiled", sum(matmul._multiply.stats.cache_misses.values()))
     options = {"env": environment, "cwd": Path(__file__).parent.parent, "text": True}
     outputs = [subprocess.check_output([sys.executable, "-c", script], **options).strip() for _ in range(2)]
     assert outputs == ["compiled 1", "compiled 0"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems take freed memory back only when they need it")
+def test_a_cache_page_takes_memory_only_while_it_is_in_use():
+    def resident_mib():
+        return psutil.Process().memory_info().rss >> 20
+
+    before = resident_mib()
+    store = PageStore(1 << 20, Hardware(torch.device("cpu"), torch.float32, TEAM, 1 << 30))
+    store.tensor[:26] = 1
+    assert 90 < resident_mib() - before < 120
+    store.release(range(25))
+    assert resident_mib() - before < 20
+    assert store.tensor[25].all()

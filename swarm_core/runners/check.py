@@ -36,6 +36,8 @@ def check_architecture(runner_type: RunnerType, checkpoint: Checkpoint, hardware
             error = _largest_error(runner_type, checkpoint, stored_as, exact, Path(folder))
         if not error < TOLERANCE:
             raise ValueError("its output differs from transformers' when requests share a batch")
+    except OSError as cause:
+        raise SwarmgateError(f"Can't write a temporary file: {first_line(cause)}. Free some disk space.") from cause
     except Exception as cause:  # Model code that was not written for this can fail in any way.
         raise SwarmgateError(
             f"{checkpoint.name} has the architecture {checkpoint.config.model_type!r}, which Swarmgate can't serve "

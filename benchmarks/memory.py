@@ -1,0 +1,82 @@
+"""Measure each block server's peak resident memory against its share of the checkpoint. Linux only.
+
+    python benchmarks/memory.py [MODEL] [--tokens 2000]
+
+The idle runtime is a Python that has imported a server's modules and done nothing else.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import psutil
+
+from swarm_core.blocks import format_blocks, split_evenly
+from swarm_core.kernels.attention import PAGE_TOKENS
+from swarm_core.models.checkpoint import Checkpoint, open_checkpoint
+
+SERVERS = 3
+IDLE = "import server.main, swarmgate.cli, pathlib; print(pathlib.Path('/proc/self/status').read_text())"
+
+
+def megabytes(status: str, field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) * 1024 / 1e6
+
+
+def statuses(up: subprocess.Popen[str]) -> list[str]:
+    """Of the servers, in the order that they were started, which is that of their blocks."""
+    children = sorted(psutil.Process(up.pid).children(), key=lambda child: child.pid)
+    return [Path(f"/proc/{child.pid}/status").read_text() for child in children if "swarmgate" in child.cmdline()]
+
+
+def span_megabytes(checkpoint: Checkpoint, span: range) -> float:
+    blocks = {name: re.search(r"\.(\d+)\.", name) for name in checkpoint.tensors}
+    return sum(checkpoint.tensors[name].extent.size for name, at in blocks.items() if at and int(at[1]) in span) / 1e6
+
+
+def cache_megabytes(checkpoint: Checkpoint, span: range, tokens: int) -> float:
+    config = checkpoint.config
+    head_dim = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+    return -(-tokens // PAGE_TOKENS) * PAGE_TOKENS * len(span) * 2 * heads * head_dim * 4 / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--tokens", type=int, default=2000, help="length of the one request")
+    options = parser.parse_args()
+
+    checkpoint = open_checkpoint(options.model)
+    idle = megabytes(subprocess.check_output([sys.executable, "-c", IDLE], text=True), "VmRSS")
+    command = [sys.executable, "-m", "swarmgate", "up", options.model, "--port", "0", "--servers", str(SERVERS)]
+    with subprocess.Popen([*command, "--device", "cpu"], stdout=subprocess.PIPE, text=True) as up:
+        try:
+            url = next((line.split()[-1] for line in up.stdout or [] if line.startswith("Ready:")), None)
+            if url is None:
+                raise SystemExit("The swarm did not start.")
+            loaded = statuses(up)
+            body = {"prompt": [100 + i % 900 for i in range(options.tokens)], "max_tokens": 1}
+            httpx.post(f"{url}/completions", json=body, timeout=3600).raise_for_status()
+            httpx.post(f"{url}/completions", json={"prompt": "a", "max_tokens": 1}, timeout=600).raise_for_status()
+            served = statuses(up)
+        finally:
+            up.terminate()
+
+    print(f"Idle runtime: {idle:.0f} MB. Peaks are beyond it; ratios are (peak - cache) / checkpoint bytes.\n")
+    print("| Blocks | Checkpoint, MB | Peak while loading | Ratio | Cache | Peak while serving | Ratio | Afterwards |")
+    print("|---" * 8 + "|")
+    for span, before, after in zip(split_evenly(checkpoint.block_count, SERVERS), loaded, served, strict=True):
+        weights, cache = span_megabytes(checkpoint, span), cache_megabytes(checkpoint, span, options.tokens)
+        loading, serving = megabytes(before, "VmHWM") - idle, megabytes(after, "VmHWM") - idle
+        print(
+            f"| {format_blocks(span)} | {weights:.0f} | {loading:.0f} | {loading / weights:.2f} | {cache:.0f} "
+            f"| {serving:.0f} | {(serving - cache) / weights:.2f} | {megabytes(after, 'VmRSS') - idle:.0f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
