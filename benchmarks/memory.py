@@ -17,6 +17,7 @@ import psutil
 from swarm_core.blocks import format_blocks, split_evenly
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.models.checkpoint import Checkpoint, open_checkpoint
+from swarm_core.models.sizing import measure_sizes
 
 SERVERS = 3
 IDLE = "import server.main, swarmgate.cli, pathlib; print(pathlib.Path('/proc/self/status').read_text())"
@@ -33,15 +34,11 @@ def statuses(up: subprocess.Popen[str]) -> list[str]:
 
 
 def span_megabytes(checkpoint: Checkpoint, span: range) -> float:
-    blocks = {name: re.search(r"\.(\d+)\.", name) for name in checkpoint.tensors}
-    return sum(checkpoint.tensors[name].extent.size for name, at in blocks.items() if at and int(at[1]) in span) / 1e6
+    return sum(measure_sizes(checkpoint).block_bytes[span.start : span.stop]) / 1e6
 
 
 def cache_megabytes(checkpoint: Checkpoint, span: range, tokens: int) -> float:
-    config = checkpoint.config
-    head_dim = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
-    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-    return -(-tokens // PAGE_TOKENS) * PAGE_TOKENS * len(span) * 2 * heads * head_dim * 4 / 1e6
+    return -(-tokens // PAGE_TOKENS) * PAGE_TOKENS * measure_sizes(checkpoint).token_bytes(len(span)) / 1e6
 
 
 def main() -> None:

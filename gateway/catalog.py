@@ -4,24 +4,29 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from gateway.errors import ApiError
 from gateway.model import Model
+from gateway.settings import HttpSettings
 from swarm_core.errors import SwarmgateError
-from swarm_core.generation.engine import Engine, UnavailableError
+from swarm_core.generation.engine import Engine, Limits, UnavailableError
 from swarm_core.kernels.team import Team
+from swarm_core.machine import usable_cores, usable_memory
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.hub import HubFiles
+from swarm_core.models.sizing import RUNTIME_BYTES, ends_memory
 from swarm_core.net.node import Node
 from swarm_core.progress import Progress
-from swarm_core.routing.directory import Servers, commit_in_use, read_directory
+from swarm_core.protocol.messages import Servers
+from swarm_core.routing.directory import commit_in_use, read_directory
+from swarm_core.routing.report import describe_swarm
 from swarm_core.sessions.ring import Ring
 
 log = logging.getLogger(__name__)
 
 DEFAULT_ALIASES = ("", "codegen", "copilot-codex", "fastertransformer", "py-model")  # Built into editor plugins.
-POLL_S, POLL_WHILE_INCOMPLETE_S = 5.0, 0.5
+TICK_S, POLL_TICKS = 0.5, 6  # The directory is read on every tick while blocks are missing.
 RETRY_LOAD_S = 60
 
 
@@ -32,11 +37,19 @@ class Offer(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, node: Node, threads: int, progress: Progress) -> None:
+    """Offers the chosen models or, with none chosen, every hub model that the swarm's servers name."""
+
+    def __init__(
+        self, node: Node, chosen: Sequence[Checkpoint], settings: HttpSettings, memory: int | None, progress: Progress
+    ) -> None:
         self.offers: dict[str, Offer] = {}  # By model id. The first is the default.
-        self._node, self._progress = node, progress
-        self._team, self._thread = Team(threads), ThreadPoolExecutor(1, "ends")
+        self._node, self._chosen, self._progress = node, chosen, progress
+        self._limits = Limits(settings.max_queue, settings.queue_timeout, settings.recovery_timeout)
+        self._memory_left = (memory or usable_memory()) - RUNTIME_BYTES
+        self._team, self._thread = Team(settings.threads or usable_cores()), ThreadPoolExecutor(1, "ends")
+        self._directory: Servers = {}
         self._noticed: set[str] = set()
+        self._adding = asyncio.Lock()
 
     @property
     def healthy(self) -> bool:
@@ -57,19 +70,31 @@ class Catalog:
         message = f"The model {(name or '')[:200]!r} does not exist. This server has: {', '.join(self.offers)}."
         raise ApiError(404, "model_not_found", message, "model")
 
-    async def run(self, chosen: Sequence[Checkpoint]) -> NoReturn:
-        """Offer the chosen models or, with none chosen, every hub model that the swarm's servers name."""
+    def describe(self) -> dict[str, Any]:
+        members = {peer: member for offer in self.offers.values() for peer, member in offer.ring.roster.members.items()}
+        statuses = {peer: member.status for peer, member in members.items() if member.status}
+        servers = {**self._directory, **{peer: status.record for peer, status in statuses.items()}}
+        swarm = describe_swarm(servers, members.keys() - statuses.keys(), statuses)
+        engines = {offer.model.fingerprint: offer.engine for offer in self.offers.values()}
+        for model in swarm["models"]:
+            engine = engines.get(model["fingerprint"])
+            model |= {"offered": engine is not None, "requests": engine.load if engine else None}
+        return swarm | {"gateway": {"peer": self._node.id, "tasks": len(asyncio.all_tasks())}}
+
+    async def run(self) -> NoReturn:
         try:
             async with asyncio.TaskGroup() as tasks:
-                for checkpoint in chosen:
+                for checkpoint in self._chosen:
                     await self._add(checkpoint, tasks)
                 while True:
-                    directory = await read_directory(self._node)
+                    directory = self._directory = await read_directory(self._node)
                     for offer in self.offers.values():
-                        offer.ring.meet(directory)
-                    self._notice(directory, None if chosen else tasks)
-                    incomplete = not self.offers or any(offer.engine.missing_blocks for offer in self.offers.values())
-                    await asyncio.sleep(POLL_WHILE_INCOMPLETE_S if incomplete else POLL_S)
+                        offer.ring.roster.meet(directory)
+                    self._notice(directory, None if self._chosen else tasks)
+                    for _ in range(POLL_TICKS):
+                        await asyncio.sleep(TICK_S)
+                        if not self.offers or any(offer.engine.missing_blocks for offer in self.offers.values()):
+                            break
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
@@ -103,12 +128,15 @@ class Catalog:
             self._noticed.discard(fingerprint)
 
     async def _add(self, checkpoint: Checkpoint, tasks: asyncio.TaskGroup) -> None:
-        model = await asyncio.to_thread(Model, checkpoint, self._team, self._progress)
-        if model.id in self.offers:
-            raise SwarmgateError(f"Two models are called {model.id}. Offer one of them, or rename its folder.")
-        if same := next((o.model.id for o in self.offers.values() if o.model.fingerprint == model.fingerprint), None):
-            raise SwarmgateError(f"{model.id} has the same weights as {same}. Offer one of them.")
-        ring = Ring(self._node, model.fingerprint, model.ends.width)
-        engine = Engine(model.id, model.ends, ring, self._thread)
-        self.offers[model.id] = Offer(model, ring, engine)
-        tasks.create_task(engine.run())
+        async with self._adding:
+            name, fingerprint = checkpoint.name, await asyncio.to_thread(lambda: checkpoint.fingerprint)
+            for other in (offer.model for offer in self.offers.values()):
+                if other.id == name or other.fingerprint == fingerprint:
+                    raise SwarmgateError(f"{name} has the name or the weights of {other.id}. Offer one of them.")
+            if (needed := ends_memory(checkpoint)) > self._memory_left:
+                raise SwarmgateError(f"{name} needs {needed / 2**30:.2f} GiB on the gateway. Raise its --memory.")
+            model = await asyncio.to_thread(Model, checkpoint, self._team, self._progress)
+            self._memory_left -= needed
+            ring = Ring(self._node, fingerprint, checkpoint.block_count, model.ends.width)
+            self.offers[name] = Offer(model, ring, Engine(name, model.ends, ring, self._thread, self._limits))
+            tasks.create_task(self.offers[name].engine.run())

@@ -5,33 +5,21 @@ import contextlib
 import json
 import shlex
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
 import uvicorn
 
 from gateway.app import build_app
 from gateway.catalog import Catalog
-from swarm_core.kernels.team import usable_cores
-from swarm_core.models.checkpoint import Checkpoint
-from swarm_core.net.node import Node
-from swarm_core.progress import Progress
 from swarm_core.tasks import first_to_end
 
 MAX_CONNECTIONS = 1024
 
 
-async def run_gateway(
-    node: Node,
-    listener: socket.socket,
-    chosen: Sequence[Checkpoint],
-    threads: int | None,
-    progress: Progress,
-    on_ready: Callable[[str], None],
-) -> None:
+async def run_gateway(catalog: Catalog, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
     """Runs until it is cancelled. `on_ready` is given some lines for the operator once a model can be served."""
     torch.set_num_threads(1)  # The head has its own threads, and torch's would spin beside them.
-    catalog = Catalog(node, threads or usable_cores(), progress)
     config = uvicorn.Config(
         build_app(catalog), lifespan="off", log_config=None, access_log=False, limit_concurrency=MAX_CONNECTIONS
     )
@@ -42,7 +30,7 @@ async def run_gateway(
         on_ready(_greeting(catalog, http_url(listener)))
         await asyncio.Event().wait()
 
-    await first_to_end(catalog.run(chosen), _HttpServer(config).serve([listener]), greet(), node.watch_daemon())
+    await first_to_end(catalog.run(), _HttpServer(config).serve([listener]), greet())
 
 
 def http_url(listener: socket.socket) -> str:
@@ -55,7 +43,7 @@ def _greeting(catalog: Catalog, url: str) -> str:
     model = next(offer.model for offer in catalog.offers.values() if not offer.engine.missing_blocks)
     if model.template:
         route, question = "chat/completions", {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
-        body = json.dumps({"model": model.id, **question, "max_tokens": 100})
+        body = json.dumps({"model": model.id, **question, "temperature": 0.2, "max_tokens": 100})
     else:
         route, body = (
             "completions",

@@ -1,67 +1,184 @@
-"""A server's life: join, load, announce, serve."""
+"""A server's life: join, choose a span, load it, serve it, and drain before moving or leaving."""
 
 import asyncio
+import contextlib
+import gc
 import logging
+import random
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+from server.capacity import capacity, device_memory
+from server.placement import better_span, first_span
 from server.service import Service
 from server.settings import ServerSettings
+from server.survey import Survey
+from server.worker import Worker
 from swarm_core.blocks import format_blocks, parse_blocks
 from swarm_core.errors import SwarmgateError
 from swarm_core.kernels.attention import PAGE_TOKENS
-from swarm_core.kernels.team import usable_cores
+from swarm_core.kernels.team import Team
+from swarm_core.machine import usable_cores
 from swarm_core.models.checkpoint import Checkpoint
-from swarm_core.net.addresses import Listening
-from swarm_core.net.invite import Invite
-from swarm_core.net.node import Node, join_swarm
+from swarm_core.models.sizing import RUNTIME_BYTES, measure_sizes
+from swarm_core.net.membership import enter_swarm, invitation
+from swarm_core.net.node import Node
 from swarm_core.progress import Progress
-from swarm_core.protocol.messages import ServerRecord
-from swarm_core.routing.directory import announce, open_as_in_swarm, read_directory
-from swarm_core.runners.loading import choose_device, load_runner
+from swarm_core.protocol.messages import ServerRecord, State
+from swarm_core.routing.directory import Listing, open_as_in_swarm, read_directory
+from swarm_core.routing.report import mismatch
+from swarm_core.runners.interface import Hardware, Runner
+from swarm_core.runners.loading import arithmetic, choose_device, choose_runner, measure_speed
 from swarm_core.tasks import first_to_end
 
 log = logging.getLogger(__name__)
 
+SETTLE_S = 1.5  # For a claim to reach every server that is making one.
+SURVEY_S = (4.0, 8.0)
+SETTLE_IN_S = 60  # Before a server moves for balance alone. A gap doesn't wait.
+WITHDRAW_S = 3
+NEIGHBOURS = 4
 
-async def serve(settings: ServerSettings, invite: Invite, progress: Progress, on_ready: Callable[[str], None]) -> None:
-    """Runs until it is cancelled. `on_ready` is given a line for the operator."""
-    public_ip = str(settings.public_ip) if settings.public_ip else None
-    async with join_swarm(invite, Listening(settings.host, settings.port, public_ip, settings.announce)) as node:
-        await first_to_end(_serve_on(node, settings, progress, on_ready), node.watch_daemon())
+
+async def serve(settings: ServerSettings, progress: Progress, on_ready: Callable[[str], None]) -> None:
+    """Runs until it is cancelled, and then drains. `on_ready` is given some lines for the operator."""
+
+    async def live(node: Node) -> None:
+        choose_device(settings.device)
+        servers = await read_directory(node)
+        checkpoint = await open_as_in_swarm(servers, settings.model, settings.revision, settings.disk_limit)
+        server = await asyncio.to_thread(BlockServer, node, checkpoint, settings, progress)
+        if problem := mismatch(server.listing.record, servers):
+            log.warning("This server does not match the others. %s", problem)
+        await server.run(lambda line: on_ready(line + invitation(node, settings)))
+
+    async with enter_swarm(settings) as node:
+        await first_to_end(live(node), node.keep_joined())
 
 
-async def _serve_on(node: Node, settings: ServerSettings, progress: Progress, on_ready: Callable[[str], None]) -> None:
-    device = choose_device(settings.device)
-    servers = await read_directory(node)
-    checkpoint = await open_as_in_swarm(servers, settings.model, settings.revision)
-    span = _span(settings.blocks, checkpoint)
-    if settings.invite_file:
-        node.invite.save(settings.invite_file)
+class BlockServer:
+    def __init__(self, node: Node, checkpoint: Checkpoint, settings: ServerSettings, progress: Progress) -> None:
+        """Refuses what it can before any layer is downloaded."""
+        self._node, self._checkpoint, self._progress = node, checkpoint, progress
+        self._survey, self._thread = Survey(node), ThreadPoolExecutor(1, "compute")
+        count, device = checkpoint.block_count, choose_device(settings.device)
+        pinned = parse_blocks(settings.blocks) if settings.blocks else None
+        if max(pinned.stop if pinned else 0, settings.num_blocks or 0) > count:
+            raise SwarmgateError(
+                f"{checkpoint.name} has {count} blocks. Give --blocks or --num-blocks within 0:{count}."
+            )
 
-    fingerprint = await asyncio.to_thread(lambda: checkpoint.fingerprint)
-    if any(other.model == checkpoint.name and other.fingerprint != fingerprint for other in servers.values()):
-        log.warning(
-            "Other servers hold different weights called %s. No route will mix them with these.", checkpoint.name
+        hardware = Hardware(device, arithmetic(checkpoint, device), Team(settings.threads or usable_cores()), 0)
+        progress("compiling and checking", 0, 0)
+        self._runner_type = self._thread.submit(choose_runner, checkpoint, hardware).result()
+        sizes, memory = measure_sizes(checkpoint, hardware.dtype), settings.memory or device_memory(device)
+        disk = settings.disk_limit if checkpoint.files.commit else float("inf")
+        blocks = len(pinned) if pinned else settings.num_blocks
+        length, cache_bytes = capacity(sizes, memory, blocks=blocks, cache=settings.cache_size, disk=disk)
+        if settings.memory and (needed := RUNTIME_BYTES + sizes.weight_bytes(length) + cache_bytes) > memory:
+            raise SwarmgateError(f"{length} blocks need {needed / 2**30:.2f} GiB. Raise --memory, or take fewer.")
+        self._hardware = replace(hardware, cache_bytes=cache_bytes)
+
+        here = [all(map(checkpoint.is_here, names)) for names in sizes.block_tensors]
+        spans = [range(start, start + length) for start in range(count - length + 1)]
+        self._on_disk = next((span for span in spans if all(here[block] for block in span)), None)
+        span = pinned or self._on_disk or spans[0]
+        record = ServerRecord(
+            model=checkpoint.name,
+            commit=checkpoint.files.commit,
+            fingerprint=checkpoint.fingerprint,
+            block_count=count,
+            start=span.start,
+            end=span.stop,
+            state=State.CHOOSING,
+            precision=str(hardware.dtype).removeprefix("torch."),
+            pinned=pinned is not None or length == count,
         )
-    thread = ThreadPoolExecutor(1, "compute")
-    runner = await asyncio.get_running_loop().run_in_executor(
-        thread, load_runner, checkpoint, span, device, settings.threads or usable_cores(), settings.cache_size, progress
-    )
-    service = Service(node, checkpoint, runner, thread)
-    node.accept(service)
-    tokens = min(runner.store.count * PAGE_TOKENS, 1 << 30)
-    record = ServerRecord(checkpoint.name, checkpoint.files.commit, fingerprint, span.start, span.stop, tokens)
-    ready = f"Serving blocks {format_blocks(span)} of {checkpoint.name} on {device}, with cache for {tokens:,} tokens."
-    if settings.new_swarm and not settings.invite_file:
-        ready += f"\nOthers join with this invite. Keep it secret:\n\n  --join {node.invite.encode()}\n"
-    on_ready(ready)
-    await first_to_end(service.run(), announce(node, record))
+        self.listing = Listing(node, record)
+
+    async def run(self, on_ready: Callable[[str], None]) -> None:
+        async def hold_spans() -> None:
+            span = await self._choose()
+            while True:
+                span = await self._hold(span, on_ready)
+                gc.collect()  # The old span's memory must be free before the next is loaded.
+
+        try:
+            await first_to_end(hold_spans(), self.listing.keep_fresh())
+        finally:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.listing.update(state=State.GONE), WITHDRAW_S)
+
+    async def _choose(self) -> range:
+        if self.listing.record.pinned:
+            return self.listing.record.span
+        self._progress("choosing blocks", 0, 0)
+        await self.listing.update()
+        await asyncio.sleep(SETTLE_S)
+        return first_span(self._node.id, await self._survey.look(self.listing.record, thorough=True))
+
+    async def _hold(self, span: range, on_ready: Callable[[str], None]) -> range:
+        """Serve a span until another is needed more, and return that."""
+        runner = await self._load(span)
+        width, tokens = self._checkpoint.config.hidden_size, min(runner.store.count * PAGE_TOKENS, 1 << 30)
+        speed = self.listing.record.speed or await asyncio.wrap_future(
+            self._thread.submit(measure_speed, runner, width)
+        )
+        service = Service(self._node, self._checkpoint, Worker(runner, self._thread), lambda: self.listing.record)
+        serving = asyncio.create_task(service.run())
+        try:
+            await self.listing.update(state=State.SERVING, speed=speed, cache_tokens=tokens)
+            on_ready(
+                f"Serving blocks {format_blocks(runner.span)} of {self._checkpoint.name} on {self._hardware.device}, "
+                f"with cache for {tokens:,} tokens."
+                + (" Others can't dial this machine, so a relay carries what they send." if self._node.hidden else "")
+            )
+            return await first_to_end(self._next_span(service), _never_ends(serving))
+        finally:
+            try:
+                await service.drain()
+            finally:
+                serving.cancel()
+                await asyncio.wait([serving])
+
+    async def _load(self, span: range) -> Runner:
+        await self.listing.update(state=State.LOADING, start=span.start, end=span.stop)
+        loading = self._thread.submit(self._runner_type, self._checkpoint, span, self._hardware, self._progress)
+        try:
+            runner: Runner = await asyncio.wrap_future(loading)
+        except SwarmgateError as error:
+            if self._on_disk in (None, span) or self.listing.record.pinned:
+                raise
+            log.warning("%s Serving the blocks that are on disk instead.", error)
+            await self.listing.update(pinned=True)
+            return await self._load(self._on_disk or span)
+        self._on_disk = span
+        return runner
+
+    async def _next_span(self, service: Service) -> range:
+        me, since = self._node.id, time.monotonic()
+        while True:
+            own = self.listing.record
+            servers = await self._survey.look(own)
+            following = sorted(peer for peer, record in servers.items() if record.serves and own.end in record.span)
+            service.befriend(following[:NEIGHBOURS])
+            covered = len({block for record in servers.values() for block in record.span}) == own.block_count
+            nobody_moves = all(record.state != State.MOVING for record in servers.values())
+            if nobody_moves and (not covered or time.monotonic() - since > SETTLE_IN_S) and better_span(me, servers):
+                # Say so first and look again, so that two servers never each count on the other to stay.
+                if await self.listing.update(state=State.MOVING):
+                    await asyncio.sleep(SETTLE_S)
+                    servers = await self._survey.look(self.listing.record, thorough=True)
+                    first = min(peer for peer, record in servers.items() if record.state == State.MOVING)
+                    if first == me and (span := better_span(me, servers)):
+                        return span
+                await self.listing.update(state=State.SERVING)
+            await asyncio.sleep(random.uniform(*SURVEY_S))
 
 
-def _span(blocks: str | None, checkpoint: Checkpoint) -> range:
-    count = checkpoint.block_count
-    span = range(count) if blocks is None else parse_blocks(blocks)
-    if span.stop > count:
-        raise SwarmgateError(f"{checkpoint.name} has {count} blocks. Give --blocks a range within 0:{count}.")
-    return span
+async def _never_ends(task: asyncio.Task[None]) -> range:
+    """Pass on the task's error, without cancelling it when this is cancelled."""
+    await asyncio.shield(task)
+    raise SwarmgateError("The server stopped serving.")

@@ -1,19 +1,19 @@
-"""A server's sessions, and which of their steps make the next pass. No I/O, and no look inside a tensor.
+"""A server's caches, and which of their steps make the next pass. No I/O, and no look inside a tensor.
 
-A session's steps run in order, one in a pass. A step first cuts the cache back to its start. A step that
-can't run is refused, never skipped or kept waiting for memory.
+A cache's steps run in order, one in a pass. A step first cuts the cache back to its start. A step that
+can't run is refused, never skipped or kept waiting for memory. Only idle caches are evicted.
 """
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from server.pages import PageTable
-from swarm_core.protocol.messages import MAX_STEP_TOKENS, Problem, Route, Step
+from swarm_core.protocol.messages import MAX_STEP_TOKENS, Problem, Step
 
-MAX_SESSIONS = 4096
-MAX_QUEUED_STEPS, MAX_QUEUED_TOKENS = 256, 16384  # For a session, and for the server.
+MAX_CACHES = 4096
+MAX_QUEUED_STEPS, MAX_QUEUED_TOKENS = 256, 16384  # For a cache, and for the server.
 REMEMBERED_CLOSES = 16384
 
 
@@ -23,11 +23,21 @@ class RefusedError(Exception):
         self.problem = problem
 
 
+class Key(NamedTuple):
+    gateway: str  # So that a gateway can name only its own caches.
+    session: bytes
+    tag: int
+
+    @classmethod
+    def of(cls, step: Step) -> "Key":
+        return cls(step.gateway, step.session, step.route[0].tag)
+
+
 @dataclass(eq=False)
-class Session:
-    id: bytes
-    gateway: str
-    route: Route  # From this hop on.
+class Cache:
+    key: Key
+    blocks: range
+    serial: int = -1
     length: int = 0
     pages: list[int] = field(default_factory=list)
     queue: deque["Work"] = field(default_factory=deque)
@@ -35,7 +45,7 @@ class Session:
 
 @dataclass(eq=False)
 class Work:
-    session: Session
+    cache: Cache
     step: Step
     rows: Any
 
@@ -43,41 +53,70 @@ class Work:
 class Scheduler:
     def __init__(self, pages: PageTable) -> None:
         self.pages = pages
-        self.sessions: dict[bytes, Session] = {}
-        self._ready: dict[Session, None] = {}  # Those with queued steps, longest waiting first.
+        self.caches: dict[Key, Cache] = {}
+        # These dictionaries are ordered sets, oldest first.
+        self._idle: dict[Cache, None] = {}
+        self._ready: dict[Cache, None] = {}
+        self._closed: dict[Key, None] = {}  # A Close comes directly, so it can overtake the step that opens.
         self._queued_tokens = 0
-        self._computing: set[Session] = set()
-        self._closed: dict[bytes, None] = {}  # A Close comes directly, so it can overtake its Open.
+        self._computing: set[Cache] = set()
 
-    def open(self, session: Session) -> None:
-        if session.id in self._closed:
-            raise RefusedError(Problem.EVICTED, "the session was closed")
-        if session.id in self.sessions:
-            raise RefusedError(Problem.BAD_REQUEST, "the session is open already")
-        if len(self.sessions) >= MAX_SESSIONS:
-            raise RefusedError(Problem.FAULT, f"it has {MAX_SESSIONS} sessions already")
-        self.sessions[session.id] = session
+    @property
+    def active(self) -> list[Cache]:
+        return [cache for cache in self.caches.values() if cache not in self._idle]
 
-    def close(self, session_id: bytes) -> None:
-        self._closed[session_id] = None
+    def holds(self, cache: Cache) -> bool:
+        return self.caches.get(cache.key) is cache
+
+    def cache_for(self, step: Step) -> Cache:
+        key = Key.of(step)
+        cache = self.caches.get(key)
+        if cache is None:
+            if step.start or step.replay or key in self._closed:
+                raise RefusedError(Problem.EVICTED, "it has no such session")
+            if len(self.caches) >= MAX_CACHES and not self._evict_idle():
+                raise RefusedError(Problem.FULL, f"it has {MAX_CACHES} sessions")
+            cache = self.caches[key] = Cache(key, step.route[0].blocks)
+        if cache.blocks != step.route[0].blocks:
+            raise RefusedError(Problem.BAD_REQUEST, "the session was opened for other blocks")
+        if step.serial <= cache.serial:
+            raise RefusedError(Problem.BAD_REQUEST, "a later step has come already")
+        if step.replay and step.end > cache.length:
+            raise RefusedError(Problem.EVICTED, f"it holds {cache.length} tokens, and can't replay {step.end}")
+        cache.serial = step.serial
+        self._idle.pop(cache, None)
+        return cache
+
+    def submit(self, step: Step, rows: Any) -> None:
+        cache = self.cache_for(step)
+        if len(cache.queue) >= MAX_QUEUED_STEPS or self._queued_tokens + step.size > MAX_QUEUED_TOKENS:
+            self.evict(cache)  # Later steps must not run as if this one had.
+            raise RefusedError(Problem.FULL, "its queue is full")
+        cache.queue.append(Work(cache, step, rows))
+        self._queued_tokens += step.size
+        self._ready[cache] = None
+
+    def rest(self, key: Key) -> None:
+        if cache := self.caches.get(key):
+            self._idle[cache] = None
+
+    def close(self, key: Key) -> None:
+        """For good: no late step opens it again."""
+        self._closed[key] = None
         if len(self._closed) > REMEMBERED_CLOSES:
             del self._closed[next(iter(self._closed))]
-        if session := self.sessions.pop(session_id, None):
-            while session.queue:
-                self._dequeue(session)
-            if session not in self._computing:
-                self.pages.resize(session.pages, 0)
+        if cache := self.caches.get(key):
+            self.evict(cache)
 
-    def submit(self, work: Work) -> None:
-        if len(work.session.queue) >= MAX_QUEUED_STEPS or self._queued_tokens + work.step.size > MAX_QUEUED_TOKENS:
-            # Later steps must not run as if this one had, so the session can't go on.
-            self.close(work.session.id)
-            raise RefusedError(Problem.FAULT, "its queue is full")
-        work.session.queue.append(work)
-        self._queued_tokens += work.step.size
-        self._ready[work.session] = None
+    def evict(self, cache: Cache) -> None:
+        del self.caches[cache.key]
+        self._idle.pop(cache, None)
+        while cache.queue:
+            self._dequeue(cache)
+        if cache not in self._computing:
+            self.pages.resize(cache.pages, 0)
 
-    def start_pass(self, refuse: Callable[[Session, RefusedError], None]) -> list[Work]:
+    def start_pass(self, refuse: Callable[[Step, RefusedError], None]) -> list[Work]:
         """Steps for one range of blocks, with their pages: decode steps first, then prefill while there is room.
 
         The longest waiting step always goes, so none starves. Empty only if nothing is queued.
@@ -86,40 +125,47 @@ class Scheduler:
         while self._ready and not batch:
             oldest, *others = self._ready
             room = MAX_STEP_TOKENS
-            for session in [oldest, *sorted(others, key=lambda session: session.queue[0].step.size > 1)]:
-                if session.route[0].blocks == oldest.route[0].blocks and session.queue[0].step.size <= room:
-                    work = self._dequeue(session)
+            for cache in [oldest, *sorted(others, key=lambda cache: cache.queue[0].step.size > 1)]:
+                if cache.queue and cache.blocks == oldest.blocks and cache.queue[0].step.size <= room:
+                    work = self._dequeue(cache)
+                    self._idle.pop(cache, None)
                     try:
-                        self._place(work)
+                        self._place(cache, work.step)
                     except RefusedError as refusal:
-                        refuse(session, refusal)
+                        refuse(work.step, refusal)
                         continue
                     batch.append(work)
+                    self._computing.add(cache)
                     room -= work.step.size
-        self._computing = {work.session for work in batch}
         return batch
 
     def end_pass(self) -> None:
-        """Free the sessions that closed meanwhile. Until now the runner was writing to their pages."""
-        for session in self._computing:
-            if session.id not in self.sessions:
-                self.pages.resize(session.pages, 0)
-        self._computing = set()
+        """Free the caches that closed meanwhile. Until now the runner was writing to their pages."""
+        for cache in self._computing:
+            if not self.holds(cache):
+                self.pages.resize(cache.pages, 0)
+        self._computing.clear()
 
-    def _dequeue(self, session: Session) -> Work:
-        work = session.queue.popleft()
+    def _dequeue(self, cache: Cache) -> Work:
+        work = cache.queue.popleft()
         self._queued_tokens -= work.step.size
-        del self._ready[session]
-        if session.queue:
-            self._ready[session] = None
+        del self._ready[cache]
+        if cache.queue:
+            self._ready[cache] = None
         return work
 
-    def _place(self, work: Work) -> None:
-        session, step = work.session, work.step
-        if step.start > session.length:
-            raise RefusedError(Problem.EVICTED, f"a step starts at {step.start}, beyond the {session.length} cached")
-        fits = self.pages.resize(session.pages, step.start + step.size)
-        session.length = step.start + step.size if fits else step.start
-        if not fits:
-            self.pages.resize(session.pages, step.start)
-            raise RefusedError(Problem.FULL, "its cache is full")
+    def _place(self, cache: Cache, step: Step) -> None:
+        if step.start > cache.length:
+            raise RefusedError(Problem.EVICTED, f"a step starts at {step.start}, beyond the {cache.length} cached")
+        while not self.pages.resize(cache.pages, step.end):
+            if not self._evict_idle():
+                cache.length = step.start
+                self.pages.resize(cache.pages, step.start)
+                raise RefusedError(Problem.FULL, "its cache is full")
+        cache.length = step.end
+
+    def _evict_idle(self) -> bool:
+        victim = next((cache for cache in self._idle if not cache.queue), None)
+        if victim:
+            self.evict(victim)
+        return victim is not None

@@ -1,19 +1,17 @@
-"""Serve the ring: take steps from links, compute them on one thread, and pass them on."""
+"""Serve one span in the ring: take steps from links, pass their outputs on, and keep the gateways informed."""
 
 import asyncio
-import logging
+import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
-from concurrent.futures import Executor
+from collections.abc import Callable, Collection
 from typing import NoReturn
 
-import torch
+import msgspec
 from torch import Tensor
 
-from server.pages import PageTable
-from server.scheduler import RefusedError, Scheduler, Session, Work
+from server.scheduler import Key, RefusedError
+from server.worker import Outputs, Worker
 from swarm_core.blocks import format_blocks
-from swarm_core.errors import first_line
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.skeleton import context_length
 from swarm_core.net.link import Link
@@ -25,135 +23,186 @@ from swarm_core.protocol.messages import (
     Batch,
     Close,
     Failure,
-    Load,
+    Idle,
+    LinkLost,
     Message,
-    Open,
     Problem,
-    Route,
+    ServerRecord,
+    Status,
     Step,
 )
-from swarm_core.runners.interface import Runner, Segment
+from swarm_core.tasks import first_to_end
 
-log = logging.getLogger(__name__)
+STATUS_S = 1.0
+GRACE_S = 30  # How long a gateway's caches outlive its link. They count as idle meanwhile.
+DRAIN_S = 30
 
 
 class Service:
-    def __init__(self, node: Node, checkpoint: Checkpoint, runner: Runner, thread: Executor) -> None:
-        self._node, self._runner, self._thread = node, runner, thread
-        self._fingerprint = checkpoint.fingerprint
+    def __init__(self, node: Node, checkpoint: Checkpoint, worker: Worker, record: Callable[[], ServerRecord]) -> None:
+        self._node, self._worker, self._scheduler, self._record = node, worker, worker.scheduler, record
         self._width, self._context = checkpoint.config.hidden_size, context_length(checkpoint.config)
-        self._scheduler = Scheduler(PageTable(runner.store.count, runner.store.release))
         self._gateways: dict[str, Link] = {}
+        self._grace: dict[str, asyncio.TimerHandle] = {}
         self._neighbours: dict[str, Link] = {}
-        self._arrival = asyncio.Event()
+        self._draining = False
 
-    async def run(self) -> NoReturn:
-        loop = asyncio.get_running_loop()
-        while True:
-            self._arrival.clear()
-            batch = self._scheduler.start_pass(lambda session, why: self._refuse(session.gateway, session.id, why))
-            if not batch:
-                await self._arrival.wait()
-                continue
-            try:
-                self._pass_on(batch, await loop.run_in_executor(self._thread, self._compute, batch))
-            except Exception as error:
-                log.exception("A pass failed")
-                for work in batch:
-                    self._abandon(work.session, self._node.id, first_line(error))
-            finally:
-                self._scheduler.end_pass()
+    async def run(self) -> None:
+        self._node.listener = self
+        try:
+            await first_to_end(self._worker.run(self._pass_on, self._refuse), self._report())
+        finally:
+            self._node.listener = None
+            links, self._gateways, self._neighbours = [*self._gateways.values(), *self._neighbours.values()], {}, {}
+            for link in links:
+                link.close("this server is stopping")
+            for timer in self._grace.values():
+                timer.cancel()
+
+    async def drain(self) -> None:
+        """Gateways move their sessions away. One with nowhere to go is served for DRAIN_S more."""
+        self._draining = True
+        for gateway in self._gateways:
+            self._send_status(gateway)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_S):
+                await asyncio.sleep(0.1)  # For steps that were sent before the news arrived.
+                while self._scheduler.active:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+
+    def befriend(self, peers: Collection[str]) -> None:
+        """Link to likely next hops before they are needed, so that gateways can be told how fast the links are."""
+        for peer in peers:
+            self._neighbour(peer)
 
     def on_message(self, link: Link, message: Message, payload: bytearray) -> None:
         match message:
-            case Batch(gateway, route, steps):
-                for step, rows in zip(steps, decode_rows(payload, [s.size for s in steps], self._width), strict=True):
-                    try:
-                        self._scheduler.submit(Work(self._session_for(step, gateway, route), step, rows))
-                    except RefusedError as refusal:
-                        self._refuse(gateway, step.session, refusal)
-                self._arrival.set()
-            case Open():
-                try:
-                    self._open(message)
-                except RefusedError as refusal:
-                    self._refuse(message.gateway, message.session, refusal)
-            case Close(session):
-                self._scheduler.close(session)
-            case Attach():
-                self._attach(link)
+            case Batch(fingerprint, steps, contacts):
+                for peer, contact in contacts.items():
+                    self._node.streams.learn(peer, contact)
+                rows = decode_rows(payload, [step.rows for step in steps], self._width)
+                self._take(fingerprint, list(zip(steps, rows, strict=True)))
+            case Close(cache):
+                self._scheduler.close(Key(link.peer, *cache))
+            case Idle(cache):
+                self._scheduler.rest(Key(link.peer, *cache))
+            case Attach(caches):
+                self._attach(link, {Key(link.peer, *cache) for cache in caches})
             case _:
                 raise ProtocolError(f"a server takes no {type(message).__name__}")
 
     def on_close(self, link: Link) -> None:
-        sessions = list(self._scheduler.sessions.values())
-        if self._gateways.get(link.peer) is link:
-            del self._gateways[link.peer]
-            for session in sessions:
-                if session.gateway == link.peer:
-                    self._scheduler.close(session.id)
-        elif self._neighbours.get(link.peer) is link:
-            del self._neighbours[link.peer]
-            for session in sessions:
-                if len(session.route) > 1 and session.route[1].peer == link.peer:
-                    self._abandon(session, link.peer, f"the server before it found that {link.closed_because}")
+        peer, why = link.peer, str(link.closed_because)
+        if self._gateways.get(peer) is link:
+            del self._gateways[peer]
+            for key in self._keys_of(peer):
+                self._scheduler.rest(key)
+            self._grace[peer] = asyncio.get_running_loop().call_later(GRACE_S, self._forget, peer)
+        elif self._neighbours.get(peer) is link:
+            del self._neighbours[peer]
+            self._tell_gateways(LinkLost(self._node.id, peer, False, f"the server before it found that {why}"))
+        elif not link.dialled and (link.broke_protocol or link.fell_silent):
+            self._tell_gateways(LinkLost(peer, self._node.id, True, f"the server after it found that {why}"))
 
-    def _attach(self, link: Link) -> None:
-        earlier = self._gateways.get(link.peer)
+    def _attach(self, link: Link, wanted: set[Key]) -> None:
+        earlier, self._gateways[link.peer] = self._gateways.get(link.peer), link
         if earlier and earlier is not link:
             earlier.close("it opened another link")
-            self.on_close(earlier)
-        self._gateways[link.peer] = link
-        link.send(Load(len(self._scheduler.sessions), self._scheduler.pages.used))
+        if timer := self._grace.pop(link.peer, None):
+            timer.cancel()
+        for key in set(self._keys_of(link.peer)) - wanted:
+            self._scheduler.close(key)
+        self._send_status(link.peer)
 
-    def _open(self, message: Open) -> None:
-        if message.gateway not in self._gateways:
-            return  # It is gone, so nobody would close the session, or hear a refusal.
-        hop, span = message.route[0], self._runner.span
-        if message.fingerprint != self._fingerprint:
+    def _forget(self, gateway: str) -> None:
+        del self._grace[gateway]
+        for key in self._keys_of(gateway):
+            self._scheduler.evict(self._scheduler.caches[key])
+
+    def _keys_of(self, gateway: str) -> list[Key]:
+        return [key for key in self._scheduler.caches if key.gateway == gateway]
+
+    def _take(self, fingerprint: str, steps: Outputs) -> None:
+        replayed = []
+        for step, rows in steps:
+            if step.gateway not in self._gateways:
+                continue  # Nobody would close its cache, or hear a refusal. The gateway sees its link down.
+            try:
+                self._check(fingerprint, step)
+                if step.replay:
+                    replayed.append((step, self._worker.replay(step)))
+                else:
+                    self._worker.submit(step, rows)
+            except RefusedError as refusal:
+                self._refuse(step, refusal)
+        self._pass_on(replayed)
+
+    def _check(self, fingerprint: str, step: Step) -> None:
+        hop, own = step.route[0], self._record()
+        if fingerprint != own.fingerprint:
             raise RefusedError(Problem.BAD_REQUEST, "it holds another checkpoint")
-        if not span.start <= hop.start < hop.end <= span.stop:
-            raise RefusedError(Problem.BAD_REQUEST, f"it holds {format_blocks(span)}, not {format_blocks(hop.blocks)}")
-        self._scheduler.open(Session(message.session, message.gateway, message.route))
-        if onward := message.route[1:]:
-            self._neighbour(onward[0].peer).send(Open(message.session, message.gateway, message.fingerprint, onward))
+        if not own.start <= hop.start < hop.end <= own.end:
+            raise RefusedError(
+                Problem.BAD_REQUEST, f"it holds {format_blocks(own.span)}, not {format_blocks(hop.blocks)}"
+            )
+        if step.keep > step.size or step.end > self._context:
+            raise RefusedError(Problem.BAD_REQUEST, "a step does not fit the model's context, or keeps too many rows")
 
-    def _session_for(self, step: Step, gateway: str, route: Route) -> Session:
-        session = self._scheduler.sessions.get(step.session)
-        if session is None or session.gateway != gateway:
-            raise RefusedError(Problem.EVICTED, "it has no such session")
-        if route != session.route or step.keep > step.size or step.start + step.size > self._context:
-            raise RefusedError(Problem.BAD_REQUEST, "a step does not fit its session's route or the model's context")
-        return session
-
-    def _compute(self, batch: list[Work]) -> Sequence[Tensor]:
-        segments = [Segment(work.step.start, work.step.size, work.session.pages) for work in batch]
-        hidden = self._runner.run(torch.cat([work.rows for work in batch]), segments, batch[0].session.route[0].blocks)
-        return hidden.split_with_sizes([segment.size for segment in segments])
-
-    def _pass_on(self, batch: list[Work], outputs: Sequence[Tensor]) -> None:
+    def _pass_on(self, outputs: Outputs) -> None:
         """One frame for each destination, since a batch that splits makes the next hop read its weights twice."""
-        frames: defaultdict[tuple[str, Route], dict[Step, Tensor]] = defaultdict(dict)
-        for work, rows in zip(batch, outputs, strict=True):
-            if work.session.id in self._scheduler.sessions:
-                frames[work.session.gateway, work.session.route[1:]][work.step] = rows
-        for (gateway, onward), steps in frames.items():
-            if onward:
-                self._neighbour(onward[0].peer).send(Batch(gateway, onward, list(steps)), list(steps.values()))
+        onward: defaultdict[str, Outputs] = defaultdict(list)
+        answers: defaultdict[str, dict[Step, Tensor]] = defaultdict(dict)
+        for step, rows in outputs:
+            if route := step.route[1:]:
+                onward[route[0].peer].append((msgspec.structs.replace(step, route=route, replay=False), rows))
             else:
-                kept = [rows[step.size - step.keep :] for step, rows in steps.items()]
-                self._gateways[gateway].send(Answers(list(steps)), kept)
+                answers[step.gateway][step] = rows[step.size - step.keep :]
+        fingerprint, known = self._record().fingerprint, self._node.streams.contacts
+        for peer, steps in onward.items():
+            if peer == self._node.id:
+                self._take(fingerprint, steps)
+                continue
+            ahead = {hop.peer for step, _ in steps if step.start == 0 for hop in step.route[1:]}
+            batch = Batch(
+                fingerprint, [step for step, _ in steps], {other: known[other] for other in ahead & known.keys()}
+            )
+            self._neighbour(peer).send(batch, [rows for _, rows in steps])
+        for gateway, kept in answers.items():
+            if link := self._gateways.get(gateway):
+                link.send(Answers(list(kept)), list(kept.values()))
 
     def _neighbour(self, peer: str) -> Link:
         if peer not in self._neighbours:
             self._neighbours[peer] = self._node.dial(peer, self)
         return self._neighbours[peer]
 
-    def _refuse(self, gateway: str, session_id: bytes, refusal: RefusedError) -> None:
-        if link := self._gateways.get(gateway):
-            link.send(Failure(session_id, refusal.problem, self._node.id, str(refusal)))
+    def _refuse(self, step: Step, refusal: RefusedError) -> None:
+        if link := self._gateways.get(step.gateway):
+            if refusal.problem == Problem.FULL:
+                self._send_status(step.gateway)  # So that it admits nothing more on the strength of old news.
+            link.send(Failure(step.session, step.serial, refusal.problem, self._node.id, str(refusal)))
 
-    def _abandon(self, session: Session, peer: str, detail: str) -> None:
-        self._scheduler.close(session.id)
-        if link := self._gateways.get(session.gateway):
-            link.send(Failure(session.id, Problem.FAULT, peer, detail))
+    def _tell_gateways(self, message: Message) -> None:
+        for link in self._gateways.values():
+            link.send(message)
+
+    async def _report(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(STATUS_S)
+            for gateway in self._gateways:
+                self._send_status(gateway)
+
+    def _send_status(self, gateway: str) -> None:
+        others = [cache for cache in self._scheduler.active if cache.key.gateway != gateway]
+        status = Status(
+            record=self._record(),
+            caches=len(self._scheduler.caches),
+            pages_used=self._scheduler.pages.used,
+            pages_of_others=sum(len(cache.pages) for cache in others),
+            caches_of_others=len(others),
+            tasks=len(asyncio.all_tasks()),
+            progress=self._worker.progress,
+            draining=self._draining,
+            neighbours={peer: speed for peer, link in self._neighbours.items() if (speed := link.speed)},
+        )
+        self._gateways[gateway].send(status)

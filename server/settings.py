@@ -1,12 +1,11 @@
 """The settings of `swarmgate serve`."""
 
-from pathlib import Path
 from typing import Self
 
-from pydantic import ByteSize, Field, IPvAnyAddress, field_validator, model_validator
+from pydantic import ByteSize, Field, field_validator, model_validator
 
 from swarm_core.blocks import parse_blocks
-from swarm_core.settings import CommaSeparated, Port, ThreadSettings
+from swarm_core.settings import DEFAULT_DISK_LIMIT, NodeSettings, ThreadSettings
 
 
 class TuningSettings(ThreadSettings):
@@ -18,37 +17,25 @@ class TuningSettings(ThreadSettings):
     device: str | None = None
     """cpu, mps, cuda or cuda:N (default: the best one here)."""
 
-    cache_size: ByteSize = Field(ByteSize(2 << 30), gt=0)
-    """Most memory for a server's attention cache (default: 2GiB)."""
+    memory: ByteSize | None = Field(None, gt=0)
+    """Memory for a server, such as 20GiB (default: 90 percent of what is free, or 75 percent of a Mac's)."""
+
+    cache_size: ByteSize | None = Field(None, gt=0)
+    """Memory for a server's attention cache, such as 2GiB (default: what the blocks leave)."""
+
+    disk_limit: ByteSize = Field(ByteSize(DEFAULT_DISK_LIMIT), gt=0)
+    """Most disk space for downloaded tensors; the longest unused go first (default: 200GiB)."""
 
 
-class ServerSettings(TuningSettings):
+class ServerSettings(TuningSettings, NodeSettings):
     model: str
     """A hub id or a folder."""
 
     blocks: str | None = None
-    """The layers to hold, as A:B, from A up to but without B (default: all)."""
+    """Hold these layers and never move: A:B, from A up to but without B (default: where the swarm is weakest)."""
 
-    new_swarm: bool = False
-    """Start a swarm, and give out its invite."""
-
-    join: str | None = Field(None, repr=False)
-    """The swarm's invite, or a file that holds it."""
-
-    invite_file: Path | None = None
-    """Write an invite here, once this node can be joined."""
-
-    host: str | None = None
-    """Address to listen on (default: loopback, or all of them if the swarm spans machines)."""
-
-    port: Port = 0
-    """TCP port for other nodes (default: a free one)."""
-
-    public_ip: IPvAnyAddress | None = None
-    """The address at which other machines reach this one."""
-
-    announce: CommaSeparated = []
-    """A multiaddress at which others reach this node, such as a forwarded port. May be repeated."""
+    num_blocks: int | None = Field(None, ge=1)
+    """How many layers to hold (default: as many as fit)."""
 
     @field_validator("blocks")
     @classmethod
@@ -58,7 +45,7 @@ class ServerSettings(TuningSettings):
         return text
 
     @model_validator(mode="after")
-    def _check_swarm(self) -> Self:
-        if self.new_swarm == (self.join is not None):
-            raise ValueError("Give either --new-swarm, to start a swarm, or --join INVITE, to add to one")
+    def _check_span(self) -> Self:
+        if self.blocks and self.num_blocks:
+            raise ValueError("Give --blocks or --num-blocks, not both")
         return self

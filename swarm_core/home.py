@@ -3,6 +3,7 @@
 import errno
 import os
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 from swarm_core.errors import SwarmgateError
 from swarm_core.settings import HomeSettings
@@ -20,3 +21,12 @@ def home_folder(*parts: str) -> Path:
             f"Can't write to {folder}: {error.strerror}. Set SWARMGATE_HOME to a folder that you can write to."
         ) from error
     return folder
+
+
+def write_private(path: Path, text: str) -> None:
+    """The file appears whole, and only its owner can read it."""
+    with NamedTemporaryFile("w", dir=path.parent, prefix=f".{path.name}", delete=False) as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    Path(file.name).replace(path)

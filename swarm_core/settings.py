@@ -1,18 +1,21 @@
 """How settings are read: a flag wins over a SWARMGATE_* variable, which wins over `.env`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, IPvAnyAddress, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 
-def _split(value: Any) -> Any:
-    return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+def split_commas(value: Any) -> Any:
+    """Takes a variable's text, or the values of a repeated flag."""
+    texts = [value] if isinstance(value, str) else value
+    return [part.strip() for text in texts for part in str(text).split(",") if part.strip()]
 
 
+DEFAULT_DISK_LIMIT = 200 << 30
 Port = Annotated[int, Field(ge=0, le=65535)]
-CommaSeparated = Annotated[list[str], BeforeValidator(_split)]  # A flag that may be repeated.
+CommaSeparated = Annotated[list[str], BeforeValidator(split_commas)]  # A flag that may be repeated.
 
 
 class Settings(BaseSettings):
@@ -36,3 +39,39 @@ class HomeSettings(Settings):
 class ThreadSettings(Settings):
     threads: int | None = Field(None, ge=1, le=1024)
     """CPU threads to compute with (default: one for each core)."""
+
+
+class JoinSettings(Settings):
+    join: str = Field(repr=False)
+    """The swarm's invite, or a file that holds it."""
+
+
+class NodeSettings(Settings):
+    """For a node that others connect to."""
+
+    new_swarm: bool = False
+    """Start a swarm, or start again the one that this machine started, and give out its invite."""
+
+    join: str | None = Field(None, repr=False)
+    """The swarm's invite, or a file that holds it."""
+
+    invite_file: Path | None = None
+    """Write an invite here, once this node can be joined."""
+
+    host: str | None = None
+    """Address to listen on (default: loopback, or all of them if the swarm spans machines)."""
+
+    port: Port = 0
+    """TCP port for other nodes (default: a free one, which a swarm's first node keeps)."""
+
+    public_ip: IPvAnyAddress | None = None
+    """The address at which other machines reach this one."""
+
+    announce: CommaSeparated = []
+    """A multiaddress at which others reach this node, such as a forwarded port. May be repeated."""
+
+    @model_validator(mode="after")
+    def _check_swarm(self) -> Self:
+        if self.new_swarm == (self.join is not None):
+            raise ValueError("Give either --new-swarm, to start a swarm, or --join INVITE, to add to one")
+        return self

@@ -16,16 +16,20 @@ from typing import Any, NoReturn
 from gateway.settings import GatewaySettings
 from server.settings import ServerSettings
 from swarm_core.errors import SwarmgateError
-from swarm_core.settings import Settings
+from swarm_core.machine import raise_open_file_limit
+from swarm_core.settings import NodeSettings, Settings
 from swarmgate import commands, members
 from swarmgate.flags import add_flags, read_settings
-from swarmgate.settings import UpSettings
+from swarmgate.settings import PlanSettings, StatusSettings, UpSettings
 
 Command = Callable[[Any], Coroutine[Any, Any, None]]
 COMMANDS: dict[str, tuple[type[Settings], Command, str]] = {
     "up": (UpSettings, commands.up, "run a whole swarm and its gateway on this machine"),
     "serve": (ServerSettings, commands.serve, "run a block server"),
     "gateway": (GatewaySettings, commands.gateway, "serve a swarm's models over OpenAI's API"),
+    "bootstrap": (NodeSettings, commands.bootstrap, "run a meeting point and relay that holds no blocks"),
+    "plan": (PlanSettings, commands.plan, "say whether a model fits some machines, without downloading it"),
+    "status": (StatusSettings, commands.status, "show a swarm's models, coverage and servers"),
 }
 ENVIRONMENT = {
     "OMP_WAIT_POLICY": "PASSIVE",  # Idle threads leave their cores to the next server on this host.
@@ -44,6 +48,7 @@ class _Parser(argparse.ArgumentParser):
 def main() -> NoReturn:
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    raise_open_file_limit()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     try:
         work = members.run_member() if sys.argv[1:] == [members.ARGUMENT] else _parse()
@@ -73,8 +78,8 @@ async def _until_stopped(work: Coroutine[Any, Any, None]) -> NoReturn:
     task = asyncio.create_task(work)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup must keep working.
-            # Only the first signal cancels, so that a second can't cut the clean-up short.
-            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+            # The first signal starts a server's drain, and a second cuts it short.
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     await asyncio.wait([task])
     error = None if task.cancelled() else task.exception()
     if error and not isinstance(error, SwarmgateError):

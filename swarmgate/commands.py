@@ -1,6 +1,9 @@
 """The commands. Each checks what is quick to check, and only then imports the heavy libraries."""
 
 import asyncio
+import json
+
+from rich.console import Console
 
 from gateway.settings import GatewaySettings
 from server.settings import ServerSettings, TuningSettings
@@ -8,25 +11,39 @@ from swarm_core.blocks import format_blocks, split_evenly
 from swarm_core.errors import SwarmgateError
 from swarm_core.net.addresses import Listening, bind
 from swarm_core.net.invite import Invite, read_invite
+from swarm_core.settings import NodeSettings
 from swarm_core.tasks import first_to_end
 from swarmgate.display import Display
 from swarmgate.members import keep_running
-from swarmgate.settings import UpSettings
+from swarmgate.settings import PlanSettings, StatusSettings, UpSettings
+from swarmgate.status import print_status
 
 DEFAULT_SERVERS = 3
 
 
 async def serve(settings: ServerSettings) -> None:
-    invite = Invite() if settings.join is None else read_invite(settings.join)
+    if settings.join is not None:
+        read_invite(settings.join)
     from server import main
 
     with Display() as display:
-        await main.serve(settings, invite, display.row("server"), display.ready)
+        await main.serve(settings, display.row("server"), display.ready)
+
+
+async def bootstrap(settings: NodeSettings) -> None:
+    from swarm_core.net.membership import enter_swarm, invitation
+
+    async with enter_swarm(settings) as node:
+        if node.hidden:
+            raise SwarmgateError("Other nodes can't dial this one. Open its --port, and give its --public-ip.")
+        print(f"Bootstrap node at {', '.join(node.contact.addresses)}.{invitation(node, settings)}", flush=True)
+        await node.keep_joined()
 
 
 async def gateway(settings: GatewaySettings) -> None:
     invite = read_invite(settings.join)
     listener = bind(settings.host, settings.port)
+    from gateway.catalog import Catalog
     from gateway.main import http_url, run_gateway
     from swarm_core.net.node import join_swarm
     from swarm_core.routing.directory import open_as_in_swarm, read_directory
@@ -36,7 +53,8 @@ async def gateway(settings: GatewaySettings) -> None:
         chosen = [await open_as_in_swarm(servers, model) for model in settings.model]
         print(f"Listening on {http_url(listener)}. Waiting until servers hold all of a model's blocks.", flush=True)
         with Display() as display:
-            await run_gateway(node, listener, chosen, settings.threads, display.row("gateway"), display.ready)
+            catalog = Catalog(node, chosen, settings, settings.memory, display.row("gateway"))
+            await first_to_end(run_gateway(catalog, listener, display.ready), node.keep_joined())
 
 
 async def up(settings: UpSettings) -> None:
@@ -44,25 +62,53 @@ async def up(settings: UpSettings) -> None:
     with Display() as display:
         progress = display.row("gateway")
         progress("starting", 0, 0)
+        from gateway.catalog import Catalog
         from gateway.main import run_gateway
+        from swarm_core.net.membership import enter_swarm
         from swarm_core.net.node import join_swarm
         from swarm_core.routing.directory import open_as_in_swarm
 
-        checkpoint = await open_as_in_swarm({}, settings.model, settings.revision)
+        checkpoint = await open_as_in_swarm({}, settings.model, settings.revision, settings.disk_limit)
         count = settings.servers or min(DEFAULT_SERVERS, checkpoint.block_count)
         if count > checkpoint.block_count:
             raise SwarmgateError(f"{checkpoint.name} has {checkpoint.block_count} blocks. Give --servers that or less.")
         await asyncio.to_thread(lambda: checkpoint.fingerprint)  # Fetched once here, and read from disk by the rest.
 
-        async with join_swarm(Invite(), Listening()) as node:
-            if settings.invite_file:
-                node.invite.save(settings.invite_file)
-            # Every field is given, so that no SWARMGATE_* variable meant for `up` reaches a server.
-            shared = settings.model_dump(include={"model", *TuningSettings.model_fields})
+        # model_construct fills in defaults, so no SWARMGATE_* variable meant for `up` reaches a node.
+        lasting = NodeSettings.model_construct(new_swarm=True, invite_file=settings.invite_file)
+        async with enter_swarm(lasting) if settings.invite_file else join_swarm(Invite(), Listening()) as node:
+            shared = {name: getattr(settings, name) for name in ("model", *TuningSettings.model_fields)}
             shared |= {"revision": checkpoint.files.commit, "join": node.invite.encode()}
             servers = [
                 keep_running(ServerSettings.model_construct(**shared, blocks=blocks), display.row(f"blocks {blocks}"))
                 for blocks in map(format_blocks, split_evenly(checkpoint.block_count, count))
             ]
-            serving = run_gateway(node, listener, [checkpoint], settings.threads, progress, display.ready)
-            await first_to_end(serving, *servers)
+            serving = run_gateway(Catalog(node, [checkpoint], settings, None, progress), listener, display.ready)
+            await first_to_end(serving, node.keep_joined(), *servers)
+
+
+async def plan(settings: PlanSettings) -> None:
+    from swarm_core.routing.directory import open_as_in_swarm
+    from swarmgate.plan import print_plan
+
+    checkpoint = await open_as_in_swarm({}, settings.model, settings.revision)
+    await asyncio.to_thread(print_plan, checkpoint, settings.memory, _console())
+
+
+async def status(settings: StatusSettings) -> None:
+    invite = read_invite(settings.join)
+    from swarm_core.net.node import join_swarm
+    from swarm_core.routing.directory import read_directory, unreachable
+    from swarm_core.routing.report import describe_swarm
+
+    async with join_swarm(invite, None) as node:
+        servers = await read_directory(node)
+        swarm = describe_swarm(servers, await unreachable(node, servers), {})
+    if settings.as_json:
+        print(json.dumps(swarm, indent=2))
+    else:
+        print_status(swarm, _console())
+
+
+def _console() -> Console:
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)

@@ -17,7 +17,7 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
         if _is_positional(kind, name):
             parser.add_argument(name, nargs="?", metavar=name.upper(), **options)
         elif field.annotation is bool:
-            parser.add_argument(_flag(name), action="store_true", **options)
+            parser.add_argument(_flag(name), dest=str(field.validation_alias or name), action="store_true", **options)
         else:
             action = "append" if get_origin(field.annotation) is list else "store"
             parser.add_argument(_flag(name), action=action, metavar="INVITE" if name == "join" else None, **options)
@@ -32,6 +32,8 @@ def read_settings(kind: type[Chosen], flags: dict[str, Any]) -> Chosen:
         if not error["loc"]:
             raise SwarmgateError(f"{problem}.") from errors
         name = str(error["loc"][0])
+        if name not in kind.model_fields:  # A variable's own name.
+            raise SwarmgateError(f"Bad {name.upper()}: {problem}.") from errors
         flag = name.upper() if _is_positional(kind, name) else _flag(name)
         if error["type"] == "missing":
             raise SwarmgateError(f"{flag} is required: {kind.model_fields[name].description}") from errors
@@ -44,4 +46,4 @@ def _is_positional(kind: type[Settings], name: str) -> bool:
 
 
 def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.removeprefix("as_").replace("_", "-")

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 from server.settings import ServerSettings
 from swarm_core.errors import SwarmgateError
-from swarm_core.net.invite import read_invite
 from swarm_core.progress import Progress
 from swarm_core.tasks import first_to_end
 
@@ -92,7 +91,7 @@ async def run_member() -> None:
     from server.main import serve
 
     try:
-        serving = serve(settings, read_invite(settings.join or ""), progress, lambda _: progress("ready", 0, 0))
+        serving = serve(settings, progress, lambda _: progress("ready", 0, 0))
         await first_to_end(serving, orphaned())
     except SwarmgateError as error:
         report(error=str(error))

@@ -1,11 +1,13 @@
-"""The settings of `swarmgate up`."""
+"""The settings of the commands that belong to neither the gateway nor the server."""
 
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, ByteSize, Field
 
 from gateway.settings import HttpSettings
 from server.settings import TuningSettings
+from swarm_core.settings import JoinSettings, Settings, split_commas
 
 
 class UpSettings(HttpSettings, TuningSettings):
@@ -16,4 +18,21 @@ class UpSettings(HttpSettings, TuningSettings):
     """How many block servers share the model (default: 3)."""
 
     invite_file: Path | None = None
-    """Write the swarm's invite here, for more nodes on this machine."""
+    """Write the swarm's invite here, for more nodes on this machine. It then survives a restart."""
+
+
+class PlanSettings(Settings):
+    model: str
+    """A hub id or a folder."""
+
+    memory: Annotated[list[ByteSize], BeforeValidator(split_commas)] = Field(min_length=1, max_length=1024)
+    """The memory that each machine gives its server, such as 24GiB,24GiB,16GiB."""
+
+    revision: str | None = None
+    """Branch, tag or commit of a hub model (default: main)."""
+
+
+class StatusSettings(JoinSettings):
+    # pydantic's models have a method called json.
+    as_json: bool = Field(False, validation_alias="swarmgate_json")
+    """Print JSON, in the form of the gateway's GET /swarm."""

@@ -1,8 +1,9 @@
-"""Settings for the whole suite. They are made before any library reads its environment."""
+"""Settings and fixtures for the whole suite. Libraries are imported only after their environment is set."""
 
 import os
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 
 for name in [name for name in os.environ if name.startswith("SWARMGATE_")]:
@@ -15,3 +16,48 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    from tests.tiny import save_model
+
+    return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def greedy(tiny_folder):
+    import torch
+
+    from tests.tiny import reference
+
+    model = reference(tiny_folder)
+    return lambda tokens, count: model.generate(torch.tensor([tokens]), max_new_tokens=count)[0, len(tokens) :].tolist()
+
+
+@pytest.fixture
+async def swarm(tiny_folder):
+    from swarm_core.models.checkpoint import open_checkpoint
+    from tests.swarm import Swarm
+
+    async with Swarm(open_checkpoint(str(tiny_folder))) as running:
+        yield running
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    from tests.hub import Hub
+
+    with Hub() as server:
+        constants = huggingface_hub.constants
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+        monkeypatch.setenv("SWARMGATE_HOME", str(tmp_path / "home"))
+        yield server
+        server.shutdown()

@@ -6,8 +6,6 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-COMMIT = "c0ffee" + "0" * 34
-
 
 class Hub(ThreadingHTTPServer):
     def __init__(self):
@@ -29,14 +27,14 @@ class Handler(BaseHTTPRequestHandler):
         folder = self.server.models.get(name)
         if folder is None:
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
-        if rest.count("/") > 1 and rest.split("/")[2] not in ("main", COMMIT):
+        if rest.count("/") > 1 and rest.split("/")[2] not in ("main", commit(folder)):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if api:
             files = [
                 {"type": "file", "path": p.name, "rfilename": p.name, "size": p.stat().st_size, "oid": etag(p)}
                 for p in folder.iterdir()
             ]
-            answer = files if rest.startswith("/tree") else {"id": name, "sha": COMMIT, "siblings": files}
+            answer = files if rest.startswith("/tree") else {"id": name, "sha": commit(folder), "siblings": files}
             return self.reply(200, {}, json.dumps(answer).encode())
         if name.startswith("gated/"):
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
@@ -45,7 +43,7 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET  # noqa: N815
 
     def send_file(self, file):
-        headers = {"X-Repo-Commit": COMMIT}
+        headers = {"X-Repo-Commit": commit(file.parent)}
         if not file.is_file():
             return self.reply(404, headers | {"X-Error-Code": "EntryNotFound"})
         data, status = file.read_bytes(), 200
@@ -73,3 +71,8 @@ class Handler(BaseHTTPRequestHandler):
 
 def etag(file):
     return hashlib.sha1(file.read_bytes()).hexdigest()
+
+
+def commit(folder):
+    """By content, since downloads are kept between runs under this name."""
+    return hashlib.sha1("".join(map(etag, sorted(folder.iterdir()))).encode()).hexdigest()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -32,12 +33,12 @@ def is_alive(process):
 class Command:
     """Runs in an empty folder, in a process group of its own, as a shell would start it."""
 
-    def __init__(self, *arguments, env=None, cwd=None):
+    def __init__(self, *arguments, env=None, cwd=None, prefix=()):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "output"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [SWARMGATE, *map(str, arguments)],
+                [*prefix, SWARMGATE, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -51,6 +52,7 @@ class Command:
 
     def __exit__(self, *_):
         family = self.family()
+        self.process.send_signal(signal.SIGCONT)
         self.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(30)
@@ -78,3 +80,6 @@ class Command:
     def ready(self):
         """The gateway's address, once it can answer."""
         return self.expect(r"Ready: .* at (http://\S+)/v1\n\n.*\n")[1]
+
+    def daemon(self):
+        return next(process for process in self.family() if process.name() == "p2pd")

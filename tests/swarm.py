@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,37 +10,46 @@ import torch
 from transformers import GenerationConfig
 
 from server.service import Service
-from swarm_core.generation.engine import Engine
+from server.worker import Worker
+from swarm_core.generation.engine import Engine, Limits
 from swarm_core.generation.sampling import Sampler, sampling_config
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.kernels.team import Team
 from swarm_core.models.ends import Ends
 from swarm_core.net.addresses import Listening
-from swarm_core.net.invite import Invite, read_invite
+from swarm_core.net.invite import Invite
 from swarm_core.net.node import join_swarm
-from swarm_core.protocol.messages import Attach, ServerRecord
-from swarm_core.routing.directory import read_directory
+from swarm_core.protocol.messages import ServerRecord, Status
 from swarm_core.runners.fused import FusedRunner
 from swarm_core.runners.interface import Hardware
 from swarm_core.sessions.ring import Ring
 
-TEAM = Team(1)
+LOOPBACK = Listening()
 
 
-async def until(condition, seconds=30):
+async def until(condition, seconds=60):
     async with asyncio.timeout(seconds):
         while not condition():  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
 
+def prompt(seed, length):
+    return torch.randint(128, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def signal_daemon(node, number=signal.SIGKILL):
+    node.streams.daemon.p2p._child.send_signal(number)
+
+
 class Inbox:
-    """A link's listener that queues what it hears. None means that the link closed."""
+    """A link's listener that queues what it hears, but for statuses. None means that the link closed."""
 
     def __init__(self):
         self._heard = asyncio.Queue()
 
     def on_message(self, link, message, payload):
-        self._heard.put_nowait(message)
+        if not isinstance(message, Status):
+            self._heard.put_nowait(message)
 
     def on_close(self, link):
         self._heard.put_nowait(None)
@@ -50,49 +60,62 @@ class Inbox:
 
 class WatchedRunner(FusedRunner):
     def __init__(self, *arguments):
-        self.passes, self.error, self.gate = [], None, threading.Event()
+        self.passes, self.computed, self.gate = [], 0, threading.Event()
+        self.tamper = lambda hidden: hidden
         self.gate.set()
         super().__init__(*arguments)
-        self.passes.clear()
+        self.passes, self.computed = [], 0
 
     def run(self, hidden, segments, blocks):
         self.passes.append([segment.size for segment in segments])
-        assert self.gate.wait(30)
-        if self.error:
-            raise self.error
-        return super().run(hidden, segments, blocks)
+        self.computed += len(hidden) * len(blocks)
+        assert self.gate.wait(60)
+        return self.tamper(super().run(hidden, segments, blocks))
 
 
 class Server:
-    def __init__(self, node, checkpoint, span, pages):
+    def __init__(self, node, checkpoint, span, pages, speed):
         self.node = node
-        self.runner = WatchedRunner(checkpoint, span, Hardware(torch.device("cpu"), torch.float32, TEAM, 16 << 20))
-        self.runner.store.count = pages
-        self.service = Service(node, checkpoint, self.runner, ThreadPoolExecutor(1))
-        self.record = ServerRecord("m", None, checkpoint.fingerprint, span.start, span.stop, pages * PAGE_TOKENS)
-        node.accept(self.service)
+        self.runner = WatchedRunner(checkpoint, span, Hardware(torch.device("cpu"), torch.float32, Team(1), 16 << 20))
+        self.worker = Worker(self.runner, ThreadPoolExecutor(1))
+        self.worker.scheduler.pages.__init__(pages, self.runner.store.release)
+        self._fields = ("m", None, checkpoint.fingerprint, checkpoint.block_count, span.start, span.stop)
+        self._options = {"cache_tokens": pages * PAGE_TOKENS, "speed": speed}
+        self.service = Service(node, checkpoint, self.worker, self.record)
+
+    def record(self):
+        return ServerRecord(*self._fields, **self._options, contact=self.node.contact)
 
     @property
     def held(self):
-        scheduler = self.service._scheduler
-        return len(scheduler.sessions), scheduler.pages.used
+        return len(self.worker.scheduler.caches), self.worker.scheduler.pages.used
 
     def kill(self):
-        self.node._daemon._child.kill()
+        signal_daemon(self.node)
 
 
 class Gateway:
-    def __init__(self, node, checkpoint):
-        self.node, self.ends = node, Ends(checkpoint, TEAM)
-        self.ring = Ring(node, checkpoint.fingerprint, self.ends.width)
-        self.engine = Engine("m", self.ends, self.ring, ThreadPoolExecutor(1))
+    def __init__(self, node, checkpoint, limits):
+        self.node, self.ends = node, Ends(checkpoint, Team(1))
+        self.ring = Ring(node, checkpoint.fingerprint, checkpoint.block_count, self.ends.width)
+        self.engine = Engine("m", self.ends, self.ring, ThreadPoolExecutor(1), limits)
 
-    def stream(self, prompt, count, sampler=None):
+    async def meet(self, servers):
+        self.ring.roster.meet({server.node.id: server.record() for server in servers})
+        await until(lambda: {server.node.id for server in servers} <= self.ring.roster.answering.keys())
+
+    def stream(self, tokens, count, sampler=None):
         greedy = sampling_config(GenerationConfig(), 0, None)
-        return self.engine.generate(prompt, count, sampler or Sampler(self.ends.model, greedy, len(prompt), None), ())
+        return self.engine.generate(tokens, count, sampler or Sampler(self.ends.model, greedy, len(tokens), None), ())
 
-    async def generate(self, *arguments):
-        return [token.id async for token in self.stream(*arguments)]
+    async def generate(self, *arguments, after=0, then=None):
+        """Calls `then` once `after` tokens have come."""
+        reply = []
+        async for token in self.stream(*arguments):
+            reply.append(token.id)
+            if len(reply) == after:
+                then()
+        return reply
 
 
 class Swarm(contextlib.AsyncExitStack):
@@ -100,45 +123,30 @@ class Swarm(contextlib.AsyncExitStack):
         super().__init__()
         self.checkpoint, self.invite, self.servers = checkpoint, Invite(), []
 
-    async def node(self, listens=True):
-        node = await self.enter_async_context(join_swarm(self.invite, Listening() if listens else None))
+    def background(self, coroutine):
+        task = asyncio.create_task(coroutine)
+        self.push_async_callback(asyncio.wait, [task])
+        self.callback(task.cancel)
+        return task
+
+    async def node(self, listening=LOOPBACK):
+        node = await self.enter_async_context(join_swarm(self.invite, listening))
         self.invite = self.invite if self.invite.addresses else node.invite
         return node
 
-    async def serve(self, *spans, pages=64):
+    async def serve(self, *spans, pages=64, speed=1000.0, listening=LOOPBACK):
         for span in spans:
-            self.servers.append(Server(await self.node(), self.checkpoint, range(*span), pages))
-            self.callback(asyncio.create_task(self.servers[-1].service.run()).cancel)
+            self.servers.append(Server(await self.node(listening), self.checkpoint, range(*span), pages, speed))
+            self.background(self.servers[-1].service.run())
+            self.callback(self.servers[-1].runner.gate.set)
         return self.servers[-len(spans) :]
 
-    async def gateway(self):
-        gateway = Gateway(await self.node(listens=False), self.checkpoint)
-        self.callback(asyncio.create_task(gateway.engine.run()).cancel)
-        gateway.ring.meet({server.node.id: server.record for server in self.servers})
-        await until(lambda: len(gateway.ring.servers) == len(self.servers))
+    async def gateway(self, **limits):
+        gateway = Gateway(await self.node(None), self.checkpoint, Limits(**limits))
+        self.background(gateway.engine.run())
+        self.callback(gateway.engine.stop)
+        await gateway.meet(self.servers)
         return gateway
 
-    async def emptied(self):
-        await until(lambda: all(server.held == (0, 0) for server in self.servers))
-
-
-@contextlib.contextmanager
-def read_loads(invite_file):
-    """Gives a function that asks each server of a running swarm what it holds."""
-    inbox, stack = Inbox(), contextlib.AsyncExitStack()
-
-    async def connect():
-        node = await stack.enter_async_context(join_swarm(read_invite(str(invite_file)), None))
-        return [node.dial(peer, inbox) for peer in await read_directory(node)]
-
-    async def ask():
-        for link in links:
-            link.send(Attach())
-        return [await inbox.next() for _ in links]
-
-    with asyncio.Runner() as loop:
-        try:
-            links = loop.run(connect())
-            yield lambda: loop.run(ask())
-        finally:
-            loop.run(stack.aclose())
+    async def emptied(self, *but):
+        await until(lambda: all(server.held == (0, 0) for server in self.servers if server not in but))

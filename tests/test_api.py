@@ -12,7 +12,6 @@ import torch
 
 from tests.exactness import Reference
 from tests.processes import Command, wait_for
-from tests.swarm import read_loads
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELLO = [{"role": "user", "content": "Say hello."}]
@@ -30,13 +29,8 @@ QUESTIONS = [
 
 
 @pytest.fixture(scope="module")
-def invite_file(tmp_path_factory):
-    return tmp_path_factory.mktemp("swarm") / "invite"
-
-
-@pytest.fixture(scope="module")
-def swarm(invite_file):
-    with Command("up", MODEL, "--port", 0, "--invite-file", invite_file) as command:
+def swarm():
+    with Command("up", MODEL, "--port", 0) as command:
         command.ready()
         yield command
         assert "Traceback" not in command.output
@@ -274,13 +268,18 @@ def test_control_tokens_stay_text_while_other_prompts_are_encoded(client, local)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_frees_every_server(http, invite_file, stream):
-    # Left alone, this would go on for many minutes.
+def test_a_disconnect_frees_every_server(http, stream):
+    def held():
+        return [
+            (s["load"]["sessions"], s["load"]["pages_used"]) for s in http.get("/swarm").json()["models"][0]["servers"]
+        ]
+
+    # Left alone, this would go on for minutes.
     body = json.dumps({"prompt": "1, 2, 3, " * 60, "max_tokens": 7000, "temperature": 0, "stream": stream})
-    with read_loads(invite_file) as loads:
-        with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
-            connection.sendall(
-                f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-            )
-            wait_for(lambda: any(load.pages_used for load in loads()), 30)
-        wait_for(lambda: [(load.sessions, load.pages_used) for load in loads()] == [(0, 0)] * 3, 30)
+    wait_for(lambda: held() == [(0, 0)] * 3, 30)
+    with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
+        connection.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        wait_for(lambda: held() != [(0, 0)] * 3, 30)
+    wait_for(lambda: held() == [(0, 0)] * 3, 30)

@@ -1,7 +1,6 @@
 import json
 import os
 
-import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -10,29 +9,14 @@ from swarm_core.errors import SwarmgateError
 from swarm_core.models import hub as hub_module
 from swarm_core.models.checkpoint import open_checkpoint
 from swarm_core.models.ends import Ends
+from swarm_core.models.sizing import measure_sizes
 from swarm_core.runners.fused import FusedRunner
 from swarm_core.runners.generic import GenericRunner
 from swarm_core.runners.interface import Segment
-from tests.hub import Hub
 from tests.test_parity import HARDWARE, assert_parity
 from tests.tiny import save_model
 
 SHARDINGS = pytest.mark.parametrize("shard_size", ["1GB", "30KB"])
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with Hub() as server:
-        constants = huggingface_hub.constants
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
-        monkeypatch.setenv("SWARMGATE_HOME", str(tmp_path / "home"))
-        yield server
-        server.shutdown()
 
 
 def tensors_sent(hub, checkpoint):
@@ -162,3 +146,17 @@ def test_a_checkpoint_that_cannot_be_read_is_refused_with_the_reason(tmp_path, d
     damage(save_model(tmp_path))
     with pytest.raises(SwarmgateError, match=message):
         output(open_checkpoint(str(tmp_path)))
+
+
+def test_downloads_stay_within_the_limit_and_the_longest_unused_go(tmp_path, hub):
+    hub.models["our/model"] = save_model(tmp_path / "m")
+    sizes = measure_sizes(open_checkpoint("our/model"))
+    assert not tensors_sent(hub, open_checkpoint("our/model"))  # Planning reads metadata only.
+    limit = int(2.5 * sizes.block_bytes[0])
+    checkpoint = open_checkpoint("our/model", disk_limit=limit)
+    for block in (0, 1, 0, 2):
+        FusedRunner(checkpoint, range(block, block + 1), HARDWARE)
+    assert [all(map(checkpoint.is_here, names)) for names in sizes.block_tensors] == [True, False, True, False]
+    assert sum(path.stat().st_size for path in (tmp_path / "home/models").rglob("*") if path.is_file()) <= limit
+    with pytest.raises(SwarmgateError, match="--disk-limit"):
+        FusedRunner(checkpoint, range(3), HARDWARE)

@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from swarm_core.home import home_folder
 from swarm_core.net.invite import Invite
 from tests.hub import Hub
 from tests.processes import Command, is_alive, wait_for
@@ -48,7 +49,11 @@ def error_of(*arguments, **options):
     [
         ("up our/typo --port 0", "No folder or hub model is called our/typo"),
         ("up gated/tiny --port 0", "HF_TOKEN"),
-        ("up our/tiny --port 0 --servers 5", "has 4 blocks"),
+        ("plan our/tiny --memory 1MB", "does not fit: blocks 0:4"),
+        ("plan our/tiny --memory 1GiB,much", "Bad --memory"),
+        ("serve our/tiny --new-swarm --memory 1MB", "Raise --memory"),
+        ("serve our/tiny --new-swarm --blocks 0:1 --num-blocks 2", "not both"),
+        ("serve our/tiny --join=", "neither an invite nor a file"),
         ("up --port 70000", "Bad --port"),
         ("up --cache-size lots", "Bad --cache-size"),
         ("up --nonsense", "--help"),
@@ -173,3 +178,39 @@ def test_make_says_what_to_do_on_an_unsupported_platform(monkeypatch, fake, cure
             patch.setattr(name, value)
         message = problem()
     assert cure in message
+
+
+def test_a_server_restarts_offline_from_the_blocks_that_it_has(model, tmp_path):
+    """Placement wants it on the missing blocks, which it can't download."""
+    home, invite = tmp_path / "home", tmp_path / "invite"
+    home.mkdir()
+    (home / "kernels").symlink_to(home_folder("kernels"))
+    with Hub() as hub:
+        hub.models["our/tiny"] = model
+        env = hub.environment(tmp_path) | {"SWARMGATE_HOME": str(home)}
+        with Command("serve", "our/tiny", "--new-swarm", "--blocks", "2:4", "--invite-file", invite, env=env) as first:
+            first.expect("Serving blocks 2:4")
+            with Command(
+                "serve", "our/tiny", "--join", invite, "--num-blocks", 2, env=env | {"HF_HUB_OFFLINE": "1"}
+            ) as second:
+                second.expect("Serving blocks 2:4")
+                assert "on disk instead" in second.output
+        hub.shutdown()
+
+
+def test_plan_shows_spans_precision_downloads_and_context(hub):
+    with Command("plan", "our/tiny", "--memory", "706MiB,706MiB", "--memory", "1MB", env=hub) as plan:
+        assert plan.process.wait(120) == 0
+        for words in ("bfloat16", " 0:2 ", " 2:4 ", "none fit", "Download", "usable context of 4,096"):
+            assert words in plan.output
+
+
+def test_a_node_raises_its_open_file_limit():
+    script = """
+import resource
+from swarm_core.machine import raise_open_file_limit
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1000))
+raise_open_file_limit()
+print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1000\n"

@@ -10,7 +10,7 @@ from swarm_core.protocol.frames import LENGTHS, FrameDecoder, ProtocolError, dec
 from swarm_core.protocol.messages import Batch, Close, Heartbeat, Hop, Step
 
 ROWS = torch.arange(12.0).view(3, 4)
-MESSAGES = [Heartbeat(), Batch("g", (Hop("p", 0, 2),), [Step(bytes(16), 1, 0, 3, 1)]), Close(bytes(16))]
+MESSAGES = [Heartbeat(1.0), Batch("f", [Step("g", bytes(16), 1, 0, 3, 1, (Hop("p", 0, 2),))]), Close((bytes(16), 0))]
 STREAM = encode_frame(MESSAGES[0]) + encode_frame(MESSAGES[1], [ROWS[:1], ROWS[1:]]) + encode_frame(MESSAGES[2])
 
 
@@ -34,8 +34,10 @@ def test_damage_raises_nothing_but_a_protocol_error(at, junk):
 def test_bounds_are_enforced():
     with pytest.raises(ProtocolError, match="too large"):
         list(FrameDecoder().feed(LENGTHS.pack(10, 1 << 30)))
-    header = msgspec.msgpack.encode(Batch("g", (Hop("p", 0, 2),), [Step(bytes(16), 1, -1, 3, 1)]))
+    header = msgspec.msgpack.encode(Batch("f", [Step("g", bytes(16), 1, -1, 3, 1, (Hop("p", 0, 2),))]))
     with pytest.raises(ProtocolError, match="start"):
         list(FrameDecoder().feed(LENGTHS.pack(len(header), 0) + header))
     with pytest.raises(ProtocolError, match="not 2 rows of 4"):
         decode_rows(bytearray(48), [2], 4)
+    with pytest.raises(ProtocolError, match="not finite"):
+        decode_rows(bytearray(b"\xff" * 16), [1], 4)

@@ -88,9 +88,9 @@ def test_a_cache_page_takes_memory_only_while_it_is_in_use():
         return psutil.Process().memory_info().rss >> 20
 
     before = resident_mib()
-    store = PageStore(1 << 20, Hardware(torch.device("cpu"), torch.float32, TEAM, 1 << 30))
+    store = PageStore(1 << 20, 8, Hardware(torch.device("cpu"), torch.float32, TEAM, 1 << 30))
     store.tensor[:26] = 1
     assert 90 < resident_mib() - before < 120
-    store.release(range(25))
+    store.release(list(range(25)))
     assert resident_mib() - before < 20
     assert store.tensor[25].all()

@@ -4,17 +4,18 @@ import pytest
 import torch
 
 from swarm_core.errors import SwarmgateError
+from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.kernels.team import Team
 from swarm_core.models.checkpoint import open_checkpoint
 from swarm_core.models.ends import Ends
+from swarm_core.models.sizing import measure_sizes
 from swarm_core.models.skeleton import context_length
-from swarm_core.progress import unreported
 from swarm_core.runners import fused
 from swarm_core.runners.check import check_architecture
 from swarm_core.runners.fused import FusedRunner
 from swarm_core.runners.generic import GenericRunner
 from swarm_core.runners.interface import Hardware, Segment
-from swarm_core.runners.loading import load_runner
+from swarm_core.runners.loading import choose_runner
 from tests.tiny import reference, save_model
 
 CPU = torch.device("cpu")
@@ -111,6 +112,8 @@ def test_family(tmp_path, family, dtype):
     assert (FusedRunner in runner_types(checkpoint)) == (family in FUSED)
     for runner_type in runner_types(checkpoint):
         assert_parity(tmp_path, runner_type)
+        pages = runner_type(checkpoint, range(3), HARDWARE).store.count
+        assert pages == HARDWARE.cache_bytes // (PAGE_TOKENS * measure_sizes(checkpoint).token_bytes(3))
     if dtype == torch.bfloat16:
         check_architecture(runner_types(checkpoint)[-1], checkpoint, HARDWARE)
 
@@ -147,4 +150,4 @@ def test_longrope_is_capped_at_its_original_context(tmp_path):
 def test_an_architecture_that_packing_breaks_is_refused_by_name(tmp_path, family, switches):
     checkpoint = open_checkpoint(str(save_model(tmp_path, family, switches=switches)))
     with pytest.raises(SwarmgateError, match=f"architecture '{family}'"):
-        load_runner(checkpoint, range(1), CPU, 1, 1 << 20, unreported)
+        choose_runner(checkpoint, HARDWARE)

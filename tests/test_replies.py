@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from gateway.replies.detokenizer import Detokenizer
 from gateway.replies.events import Finish, reply_events
 from gateway.replies.stops import StopFinder
-from swarm_core.generation.engine import Token
+from swarm_core.generation.jobs import Token
 from tests.tiny import byte_level, sentencepiece_like
 
 SENTENCEPIECE, BYTES = sentencepiece_like(), byte_level()

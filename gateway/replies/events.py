@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from gateway.replies.detokenizer import Detokenizer
 from gateway.replies.stops import StopFinder
-from swarm_core.generation.engine import Token
+from swarm_core.generation.jobs import Token
 
 
 class Finish(NamedTuple):

@@ -105,7 +105,7 @@ def start_reply(
         raise invalid(param, f"'{param}' has the token {outside[0]}; the model's are 0 to {model.ends.vocabulary - 1}.")
     asked = next((n for n in (body.max_completion_tokens, body.max_tokens) if n is not None), default_limit)
     limit = reply_limit(len(prompt), asked, engine.context, param)
-    engine.check_ready()
+    engine.check_ready(len(prompt), limit)
     config = sampling_config(model.defaults, body.temperature, body.top_p)
     tokens = engine.generate(prompt, limit, Sampler(model.ends.model, config, len(prompt), body.seed), model.end_tokens)
     return reply_events(tokens, Detokenizer(model.tokenizer, prompt if continues else ()), body.stop, len(prompt))

@@ -1,4 +1,4 @@
-"""GET /v1/models and /health."""
+"""GET /v1/models, /health and /swarm."""
 
 from typing import Any
 
@@ -34,6 +34,11 @@ async def health(request: Request) -> JSONResponse:
     ]
     error = ApiError(503, "model_unavailable", " ".join(reasons) or "The gateway has no model yet.")
     return JSONResponse({"status": "unavailable", **error.body()}, error.status)
+
+
+@router.get("/swarm")
+async def swarm(request: Request) -> JSONResponse:
+    return JSONResponse(request.app.state.catalog.describe())
 
 
 def _describe(offer: Offer) -> dict[str, Any]:

@@ -1,34 +1,34 @@
-"""The decoding loop. All of a model's requests go round the ring together, a lap at a time."""
+"""The decoding loop. Requests that share servers go round the ring together, a lap at a time."""
 
 import asyncio
 import contextlib
 import logging
+import random
 import time
-from collections import deque
 from collections.abc import AsyncGenerator, Collection, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, NoReturn
+from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from swarm_core.blocks import format_blocks, gaps
 from swarm_core.errors import SwarmgateError, first_line
+from swarm_core.generation.jobs import Job, Token, plan_lap, sharing_servers
 from swarm_core.generation.sampling import Sampler
 from swarm_core.models.ends import Ends
 from swarm_core.protocol.messages import Failure, Problem, Step
-from swarm_core.routing.routes import choose_route, longest_sequence
+from swarm_core.routing.routes import longest_sequence
 from swarm_core.sessions.ring import Ring
 from swarm_core.sessions.session import Session
 
 log = logging.getLogger(__name__)
 
-MAX_RUNNING, MAX_WAITING = 64, 256
-# Prompt tokens in a lap. Streams wait for the whole lap, so it takes fewer while any is running.
-PREFILL_ALONE, PREFILL_BESIDE_STREAMS = 256, 64
-MAX_RESTARTS = 3
-WAIT_S, RETRY_FULL_S = 600, 0.5
+MAX_RUNNING = 64
+MAX_FAILURES = 8  # In a row, without a token's progress.
+PAUSE_S = 600  # How long a request that gave up its cache may wait to go on.
+TICK_S = 0.1
 
 
 class UnavailableError(SwarmgateError):
@@ -36,50 +36,44 @@ class UnavailableError(SwarmgateError):
 
 
 class OverloadedError(SwarmgateError):
-    """Too many requests are waiting."""
+    """The swarm has no room for the request now."""
 
 
-class Token(NamedTuple):
-    id: int
-    finish: Literal["end", "length"] | None
-
-
-@dataclass(eq=False)
-class _Job:
-    tokens: list[int]
-    max_length: int
-    sampler: Sampler
-    end_tokens: Collection[int]
-    # Holds `max_length` items at most, so a slow reader never stalls the batch.
-    output: asyncio.Queue[Token | Exception] = field(default_factory=asyncio.Queue)
-    furthest: int = 0  # The most tokens that any of its sessions has confirmed.
-    advanced_at: float = field(default_factory=time.monotonic)
-    failures: list[Failure] = field(default_factory=list)
+@dataclass(frozen=True)
+class Limits:
+    max_queue: int = 256
+    queue_timeout: float = 120
+    recovery_timeout: float = 30
 
 
 class Engine:
-    def __init__(self, name: str, ends: Ends, ring: Ring, thread: Executor) -> None:
-        self._name, self._ends, self._ring, self._thread = name, ends, ring, thread
+    def __init__(self, name: str, ends: Ends, ring: Ring, thread: Executor, limits: Limits) -> None:
+        self._name, self._ends, self._ring, self._thread, self._limits = name, ends, ring, thread, limits
         self._block_count: int = ends.model.config.num_hidden_layers
-        self._waiting: deque[_Job] = deque()
-        self._running: dict[_Job, Session] = {}  # Oldest first.
-        self._short_of_cache = False
-        self._arrival = asyncio.Event()
+        self._waiting: list[Job] = []
+        self._running: dict[Job, Session] = {}  # Oldest first, as are the waiting.
 
     @property
     def missing_blocks(self) -> list[range]:
-        return gaps(self._block_count, (record.span for record in self._ring.servers.values()))
+        return gaps(self._block_count, (member.record.span for member in self._ring.roster.available.values()))
 
     @property
     def context(self) -> int:
         """The longest sequence that the model allows and a route can hold."""
-        return min(self._ends.context, longest_sequence(self._block_count, self._ring.servers) or self._ends.context)
+        records = [member.record for member in self._ring.roster.available.values()]
+        return min(self._ends.context, longest_sequence(self._block_count, records) or self._ends.context)
 
-    def check_ready(self) -> None:
-        if self.missing_blocks:
-            raise self._no_route()
-        if len(self._waiting) >= MAX_WAITING:
-            raise OverloadedError(f"{MAX_WAITING} requests are already waiting for {self._name}. Try again shortly.")
+    @property
+    def load(self) -> dict[str, int]:
+        return {"running": len(self._running), "waiting": len(self._waiting)}
+
+    def check_ready(self, prompt_tokens: int, max_tokens: int) -> None:
+        if missing := self.missing_blocks:
+            raise self._no_server(missing)
+        if len(self._waiting) >= self._limits.max_queue or not self._limits.queue_timeout:
+            _, has_room = self._ring.find_route(prompt_tokens, prompt_tokens + max_tokens)
+            if self._waiting or len(self._running) >= MAX_RUNNING or not has_room:
+                raise OverloadedError(f"{self._name} is busy, and no more requests may wait. Try again shortly.")
 
     async def generate(
         self, prompt: Sequence[int], max_tokens: int, sampler: Sampler, end_tokens: Collection[int]
@@ -87,10 +81,11 @@ class Engine:
         """Closing the generator cancels the work, wherever it is."""
         if not max_tokens:
             return
-        self.check_ready()
-        job = _Job(list(prompt), len(prompt) + max_tokens, sampler, end_tokens)
+        self.check_ready(len(prompt), max_tokens)
+        job = Job(list(prompt), len(prompt) + max_tokens, sampler, end_tokens)
         self._waiting.append(job)
-        self._arrival.set()
+        self._admit(time.monotonic())
+        self._ring.changed.set()
         try:
             finished = False
             while not finished:
@@ -103,85 +98,125 @@ class Engine:
             self._remove(job)
 
     async def run(self) -> NoReturn:
-        while True:
-            self._arrival.clear()
-            if steps := self._plan():
-                try:
-                    await self._lap(steps)
-                except Exception as error:
-                    log.exception("A lap failed")
-                    for job in steps:
-                        self._end(job, error)
-            elif self._waiting:  # Other gateways' sessions fill the cache.
-                await asyncio.sleep(RETRY_FULL_S)
-                self._short_of_cache = False
-            else:
-                self._short_of_cache = False
-                await self._arrival.wait()
+        async with asyncio.TaskGroup() as laps:
+            while True:
+                self._ring.changed.clear()
+                now = time.monotonic()
+                self._admit(now)
+                for group in sharing_servers(self._mended(now)):
+                    if not any(job.in_flight for job in group):
+                        shared = self._ring.is_shared({peer for session in group.values() for peer in session.peers})
+                        steps = plan_lap(group, shared)
+                        for job in steps:
+                            job.in_flight = True
+                        laps.create_task(self._lap(group, steps))
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(TICK_S if self._waiting or self._running else None):
+                        await self._ring.changed.wait()
 
     def stop(self) -> None:
         """End every request with an error, and leave the servers."""
         for job in [*self._running, *self._waiting]:
             self._end(job, UnavailableError("The gateway is stopping. Send the request again once it is back."))
-        self._ring.leave()
+        self._ring.roster.leave()
 
-    def _plan(self) -> dict[_Job, Step]:
-        """One token of every stream, then a bounded number of prompt tokens, oldest request first."""
-        for job in [job for job in self._waiting if time.monotonic() - job.advanced_at > WAIT_S]:
-            self._end(job, OverloadedError(f"The swarm had no room for this request in {WAIT_S} s. Try again later."))
-        left = {job: len(job.tokens) - session.confirmed for job, session in self._running.items()}
-        steps = {job: self._running[job].step(1, keep=1) for job in left if left[job] == 1}
-        room = PREFILL_BESIDE_STREAMS if steps else PREFILL_ALONE
-        prefilling = deque(job for job in left if left[job] > 1)
-        while room and (next_job := prefilling.popleft() if prefilling else self._admit()):
-            session = self._running[next_job]
-            unsent = len(next_job.tokens) - session.confirmed
-            steps[next_job] = session.step(min(unsent, room), keep=int(unsent <= room))
-            room -= steps[next_job].size
-        return steps
+    def _admit(self, now: float) -> None:
+        """In order of arrival. This is the only place where a request waits for memory."""
+        blocked = False
+        for job in list(self._waiting):
+            if not blocked and len(self._running) < MAX_RUNNING and now >= job.not_before:
+                route, has_room = self._ring.find_route(len(job.tokens), job.max_length)
+                if route is None:
+                    self._strand(job, self.missing_blocks, now)
+                    continue
+                if has_room:
+                    self._waiting.remove(job)
+                    self._running[job] = self._ring.open(route, len(job.tokens))
+                    job.advanced_at, job.stranded_at = job.advanced_at or now, None
+                    continue
+            blocked = True
+            since, limit = (
+                (job.advanced_at, PAUSE_S) if job.advanced_at else (job.arrived_at, self._limits.queue_timeout)
+            )
+            if now - since >= limit:
+                self._end(job, OverloadedError(f"{self._name} had no room for {limit:g} s. Try again later."))
 
-    def _admit(self) -> _Job | None:
-        while self._waiting and len(self._running) < MAX_RUNNING and not self._short_of_cache:
-            job = self._waiting.popleft()
-            avoid = [failure.peer for failure in job.failures]
-            if route := choose_route(self._block_count, self._ring.servers, avoid, job.max_length):
-                self._running[job] = self._ring.open(route)
-                return job
-            self._end(job, self._no_route())
-        return None
-
-    async def _lap(self, steps: dict[_Job, Step]) -> None:
-        loop = asyncio.get_running_loop()
-        tokens = [token for job, step in steps.items() for token in job.tokens[step.start : step.start + step.size]]
-        positions = [position for step in steps.values() for position in range(step.start, step.start + step.size)]
-        hidden = await loop.run_in_executor(self._thread, self._ends.embed, tokens, positions)
-        outcomes = await self._ring.lap(list(steps.values()), hidden)
-
-        answered: dict[_Job, Tensor] = {}
-        full = False
-        for (job, step), outcome in zip(steps.items(), outcomes, strict=True):
-            if job not in self._running:
+    def _mended(self, now: float) -> dict[Job, Session]:
+        """The running jobs that have a server for every block."""
+        whole = {}
+        for job, session in list(self._running.items()):
+            if not job.in_flight and now < job.not_before:
                 continue
-            if not isinstance(outcome, Failure):
-                self._running[job].confirm(step)
-                if step.start + step.size > job.furthest:
-                    job.furthest, job.advanced_at = step.start + step.size, time.monotonic()
-                if step.keep:
-                    answered[job] = outcome
-            elif outcome.problem == Problem.FULL:
-                full = True
+            if not job.in_flight and (missing := self._ring.mend(session, job.max_length)):
+                if job.stranded_at is None:
+                    self._ring.rest(session)
+                self._strand(job, self.missing_blocks or missing, now)
             else:
-                self._restart(job, outcome)
-        if answered:
-            picks = await loop.run_in_executor(self._thread, self._pick, answered)
-            for job, pick in zip(answered, picks, strict=True):
-                self._deliver(job, pick)
-        if full and self._running:
-            # Nothing may hold pages while it waits, so the youngest gives up all of its own.
-            self._requeue(next(reversed(self._running)))
-            self._short_of_cache = True
+                whole[job], job.stranded_at = session, None
+        return whole
 
-    def _pick(self, answered: dict[_Job, Tensor]) -> list[int | Exception]:
+    def _strand(self, job: Job, missing: list[range], now: float) -> None:
+        job.stranded_at = job.stranded_at or now
+        if now - job.stranded_at >= self._limits.recovery_timeout:
+            self._end(job, self._no_server(missing))
+
+    async def _lap(self, sessions: dict[Job, Session], steps: dict[Job, Step]) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            places = [(job, step.start + row) for job, step in steps.items() for row in range(step.rows)]
+            tokens, positions = [job.tokens[at] for job, at in places], [at for _, at in places]
+            hidden = await loop.run_in_executor(self._thread, self._ends.embed, tokens, positions)
+            outcomes = await self._ring.lap({sessions[job]: step for job, step in steps.items()}, hidden)
+
+            answered: dict[Job, Tensor] = {}
+            full: set[str] = set()
+            for (job, step), outcome in zip(steps.items(), outcomes, strict=True):
+                if job not in self._running:
+                    continue
+                if not isinstance(outcome, Failure):
+                    self._confirm(job, step)
+                    answered |= {job: outcome} if step.keep else {}
+                elif outcome.problem == Problem.FULL:
+                    full.add(outcome.peer)
+                else:
+                    self._fail(job, outcome)
+            if answered:
+                picks = await loop.run_in_executor(self._thread, self._pick, answered)
+                for job, pick in zip(answered, picks, strict=True):
+                    self._deliver(job, pick)
+            if full:
+                self._pause_youngest(full)
+        except Exception as error:
+            log.exception("A lap failed")
+            for job in steps:
+                self._end(job, error)
+        finally:
+            for job in steps:
+                job.in_flight = False
+            self._ring.changed.set()
+
+    def _confirm(self, job: Job, step: Step) -> None:
+        self._running[job].confirm(step)
+        if step.end > job.furthest:
+            job.furthest, job.advanced_at, job.failures = step.end, time.monotonic(), 0
+
+    def _fail(self, job: Job, failure: Failure) -> None:
+        self._running[job].fail(failure)
+        job.failures += 1
+        # The first tries are at once. Later ones give a broken link some seconds to come back.
+        job.not_before = time.monotonic() + (0 if job.failures <= 3 else 0.25 * 2 ** (job.failures - 4))
+        if job.failures > MAX_FAILURES:
+            self._end(job, UnavailableError(f"Server {failure.peer} keeps failing: {failure.detail}. See its log."))
+
+    def _pause_youngest(self, full: set[str]) -> None:
+        """Nothing may hold pages while it waits, so one request gives up all of its own, on every hop."""
+        if job := next((job for job in reversed(self._running) if self._running[job].peers & full), None):
+            self._remove(job)
+            # Two gateways that each gave way to the other must not come back together.
+            job.not_before = time.monotonic() + random.uniform(0, 0.5)
+            self._waiting = sorted([job, *self._waiting], key=lambda job: job.arrived_at)
+
+    def _pick(self, answered: dict[Job, Tensor]) -> list[int | Exception]:
         picks: list[int | Exception] = []
         for job, logits in zip(answered, self._ends.logits(torch.cat(list(answered.values()))), strict=True):
             try:
@@ -191,7 +226,7 @@ class Engine:
                 picks.append(UnavailableError(f"No token could be picked: {first_line(error)}."))
         return picks
 
-    def _deliver(self, job: _Job, pick: int | Exception) -> None:
+    def _deliver(self, job: Job, pick: int | Exception) -> None:
         if isinstance(pick, Exception):
             self._end(job, pick)
             return
@@ -203,33 +238,21 @@ class Engine:
         else:
             job.output.put_nowait(Token(pick, None))
 
-    def _restart(self, job: _Job, failure: Failure) -> None:
-        """Compute the job's tokens again in a new session, away from the failed server if there is a way."""
-        job.failures.append(failure)
-        if len(job.failures) > MAX_RESTARTS:
-            self._end(job, UnavailableError(f"Server {failure.peer} failed: {failure.detail}. See its log."))
-        else:
-            self._requeue(job)
-
-    def _requeue(self, job: _Job) -> None:
-        self._remove(job)
-        self._waiting.appendleft(job)
-
-    def _end(self, job: _Job, last: Token | Exception) -> None:
+    def _end(self, job: Job, last: Token | Exception) -> None:
         self._remove(job)
         job.output.put_nowait(last)
 
-    def _remove(self, job: _Job) -> None:
+    def _remove(self, job: Job) -> None:
         if session := self._running.pop(job, None):
             self._ring.close(session)
-            self._short_of_cache = False
+            self._ring.changed.set()
         with contextlib.suppress(ValueError):
             self._waiting.remove(job)
 
-    def _no_route(self) -> UnavailableError:
-        if not (missing := self.missing_blocks):
+    def _no_server(self, missing: list[range]) -> UnavailableError:
+        if not missing:
             return UnavailableError(f"The servers left can't hold this request. Ask {self._name} for fewer tokens.")
         return UnavailableError(
             f"No server holds blocks {format_blocks(*missing)} of {self._name}. "
-            f"Start one: swarmgate serve {self._name} --join INVITE --blocks {format_blocks(missing[0])}"
+            f"Start one: swarmgate serve {self._name} --join INVITE"
         )

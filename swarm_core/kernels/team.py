@@ -5,10 +5,8 @@ claim from a board. Whoever is awake takes the next task, so a member that start
 holds up one task at most. OpenMP would spin between calls, on cores that the next server needs.
 """
 
-import os
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -23,28 +21,25 @@ CLAIMED, FINISHED = 0, 1
 SPINS_BEFORE_YIELD = 2000
 
 
-def usable_cores() -> int:
-    """The cores that this process may use, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores, int(quota) // int(period)))
-    except (OSError, ValueError):
-        return cores
-
-
 class Team:
     """The calling thread and `size - 1` helpers."""
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self._board, self._earlier_calls = np.zeros((0, 16), np.int64), 0
         self._calls: SimpleQueue[tuple[Callable[..., None], tuple[Any, ...]]] = SimpleQueue()
         for _ in range(size - 1):
             threading.Thread(target=self._help, name="kernel", daemon=True).start()
 
+    @property
+    def tasks_finished(self) -> int:
+        """Changes with every call, and with every task in one."""
+        return self._earlier_calls * 65537 + int(self._board[:, FINISHED].sum())
+
     def run(self, function: Callable[..., None], *arguments: Any, phases: int, members: int) -> None:
         """Call `function(board, member, *arguments)` on up to `members` threads, and return when it is done."""
         board = np.zeros((phases, 16), np.int64)  # A cache line or more for each phase.
+        self._board, self._earlier_calls = board, self._earlier_calls + 1
         # Helpers that have not yet reached the last call would find nothing left in it, nor in this one.
         for member in range(1, min(members, self.size) - self._calls.qsize()):
             self._calls.put((function, (board, member, *arguments)))

@@ -42,11 +42,11 @@ def as_folder(model: str) -> Path | None:
     return None
 
 
-def open_checkpoint(model: str, revision: str | None = None) -> "Checkpoint":
+def open_checkpoint(model: str, revision: str | None = None, disk_limit: int | None = None) -> "Checkpoint":
     """`model` is a folder or a hub id."""
     folder = as_folder(model)
     if folder is None:
-        return Checkpoint(HubFiles(model, revision))
+        return Checkpoint(HubFiles(model, revision, disk_limit))
     if revision:
         raise SwarmgateError(f"{model} is a folder, so it has no revisions. Leave --revision out.")
     return Checkpoint(FolderFiles(folder))
@@ -110,6 +110,9 @@ class Checkpoint:
 
     def fetch(self, names: Iterable[str], progress: Progress) -> None:
         self.files.fetch([self.tensors[name].extent for name in names], progress)
+
+    def is_here(self, name: str) -> bool:
+        return self.files.locate(self.tensors[name].extent)[0].exists()
 
     def read(self, name: str, rows: range | None = None) -> torch.Tensor:
         """A fetched tensor, or some rows of it."""

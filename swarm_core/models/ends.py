@@ -35,6 +35,8 @@ class Ends:
 
     def embed(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
         """The first block's input, [tokens, width]."""
+        if not tokens:
+            return torch.empty(0, self.width)
 
         def leave(index: int, hidden: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
             raise Leave(hidden)

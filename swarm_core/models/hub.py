@@ -3,14 +3,12 @@
 Each range is kept as a file of its own under SWARMGATE_HOME, and gets its name only once it is whole.
 """
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 import httpx2
 import huggingface_hub as hub
@@ -19,8 +17,10 @@ from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_ra
 
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.home import home_folder
+from swarm_core.models.downloads import make_room, whole_or_absent
 from swarm_core.models.files import Extent
 from swarm_core.progress import Progress
+from swarm_core.settings import DEFAULT_DISK_LIMIT
 
 DOCUMENTS = [
     "config.json",
@@ -41,17 +41,13 @@ SILENCE_S = 60
 
 
 class HubFiles:
-    def __init__(self, name: str, revision: str | None) -> None:
-        self.name = name
+    def __init__(self, name: str, revision: str | None, disk_limit: int | None = None) -> None:
+        self.name, self._disk_limit = name, disk_limit or DEFAULT_DISK_LIMIT
         with _explained(name):
             validate_repo_id(name)
             self._commit = hub.resolve_revision(name, revision=revision).resolved
         self.commit: str | None = self._commit
         self._store = home_folder("models", name.replace("/", "--"), self._commit)
-        for part in self._store.rglob("*.part"):  # Left by a process that was stopped in mid-download.
-            with suppress(OSError):
-                if time.time() - part.stat().st_mtime > 10 * SILENCE_S:
-                    part.unlink()
 
     def document(self, name: str) -> Path | None:
         cached = hub.try_to_load_from_cache(self.name, name, revision=self._commit)
@@ -83,6 +79,7 @@ class HubFiles:
     def fetch(self, extents: Sequence[Extent], progress: Progress) -> None:
         missing = sorted(extent for extent in set(extents) if not self.locate(extent)[0].exists())
         total, done, lock = sum(extent.size for extent in missing), 0, threading.Lock()
+        make_room([self._path(extent) for extent in extents], total, self._disk_limit)
 
         def advance(size: int) -> None:
             nonlocal done
@@ -127,7 +124,7 @@ class HubFiles:
                 )
             chunks, spare, position = reply.iter_bytes(1 << 20), b"", start
             for extent in run:
-                with _whole_or_absent(self._path(extent)) as write:
+                with whole_or_absent(self._path(extent)) as write:
                     while position < extent.stop:
                         data = spare or next(chunks, b"")
                         if not data:
@@ -146,19 +143,6 @@ def _neighbours(extents: list[Extent]) -> list[list[Extent]]:
         else:
             runs.append([extent])
     return runs
-
-
-@contextmanager
-def _whole_or_absent(path: Path) -> Iterator[Callable[[bytes], int]]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with NamedTemporaryFile(dir=path.parent, suffix=".part", delete=False) as file:
-        try:
-            yield file.write
-            file.flush()
-            os.fsync(file.fileno())
-            Path(file.name).replace(path)
-        finally:
-            Path(file.name).unlink(missing_ok=True)
 
 
 @contextmanager

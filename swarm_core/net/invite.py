@@ -12,11 +12,11 @@ import re
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 import msgspec
 
 from swarm_core.errors import SwarmgateError
+from swarm_core.home import write_private
 
 FORMAT = 1
 SECRET_BYTES, CHECK_BYTES = 32, 4
@@ -38,14 +38,11 @@ class Invite:
         return hmac.digest(self.secret, msgspec.msgpack.encode(claim), "sha256")
 
     def save(self, path: Path) -> None:
-        """The file appears whole, and only its owner can read it."""
         path = path.expanduser()
         try:
             if path.exists() and not path.is_file():
                 raise OSError(0, "it is not a plain file")
-            with NamedTemporaryFile("w", dir=path.parent, prefix=".invite", delete=False) as file:
-                file.write(self.encode() + "\n")
-            Path(file.name).replace(path)
+            write_private(path, self.encode() + "\n")
         except OSError as error:
             raise SwarmgateError(
                 f"Can't write the invite to {path}: {error.strerror}. Choose another --invite-file."

@@ -2,20 +2,27 @@
 
 import asyncio
 import logging
+import statistics
+import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from swarm_core.errors import first_line
 from swarm_core.net.handshake import Stream
 from swarm_core.protocol.frames import MAX_PAYLOAD_BYTES, FrameDecoder, ProtocolError, encode_frame
-from swarm_core.protocol.messages import Heartbeat, Message
+from swarm_core.protocol.messages import Heartbeat, LinkSpeed, Message
 
 log = logging.getLogger(__name__)
 
 HEARTBEAT_S = 1.0
-SILENT_BEATS = 15
+SILENT_BEATS = 4
+# Part of a frame proves life too, but heartbeats that only fill up a cut-off frame must not.
+LIFE_BYTES = 1024
+PROBE_BYTES, PROBE_EVERY_BEATS = 128 << 10, 600
 MAX_UNSENT_BYTES = 4 * MAX_PAYLOAD_BYTES
 
 
@@ -31,25 +38,37 @@ class Listener(Protocol):
 class Link:
     """Usable at once: what is sent while it connects goes out afterwards, in order."""
 
-    def __init__(self, peer: str, connect: Callable[[], Awaitable[Stream]], listener: Listener) -> None:
-        self.peer = peer
+    def __init__(self, peer: str, connect: Callable[[], Awaitable[Stream]], listener: Listener, dialled: bool) -> None:
+        self.peer, self.dialled = peer, dialled
+        self.stream: Stream | None = None
         self.closed_because: str | None = None
+        self.broke_protocol = self.fell_silent = False
         self._listener = listener
-        self._writer: asyncio.StreamWriter | None = None
         self._early = bytearray()
-        self._silent_beats = 0
+        self._beats = self._silent_beats = 0
+        self._round_trips: deque[float] = deque(maxlen=5)
+        self._probe_s: float | None = None
         self._timer: asyncio.TimerHandle | None = None
         self.task = asyncio.create_task(self._run(connect))
+
+    @property
+    def speed(self) -> LinkSpeed | None:
+        """Known to the end that dialled, a moment after it connects."""
+        if self.stream is None or self._probe_s is None or not self._round_trips:
+            return None
+        round_trip = statistics.median_low(self._round_trips)
+        return LinkSpeed(round_trip / 2, PROBE_BYTES / max(self._probe_s - round_trip, 1e-4), self.stream.relayed)
 
     def send(self, message: Message, rows: Sequence[Tensor] = ()) -> None:
         """Never waits or fails. If the frame is lost, the listener hears that the link closed."""
         if self.closed_because:
             return
-        if self._writer is None:
+        if self.stream is None:
             self._early += encode_frame(message, rows)
-        elif not self._writer.is_closing():
-            self._writer.write(encode_frame(message, rows))
-        if (self._writer.transport.get_write_buffer_size() if self._writer else len(self._early)) > MAX_UNSENT_BYTES:
+        elif not self.stream.writer.is_closing():
+            self.stream.writer.write(encode_frame(message, rows))
+        unsent = self.stream.writer.transport.get_write_buffer_size() if self.stream else len(self._early)
+        if unsent > MAX_UNSENT_BYTES:
             self.close("it stopped reading")
 
     def close(self, reason: str) -> None:
@@ -59,33 +78,57 @@ class Link:
         self.task.cancel()
         if self._timer:
             self._timer.cancel()
-        if self._writer:
-            self._writer.transport.abort()
+        if self.stream:
+            self.stream.writer.transport.abort()
         asyncio.get_running_loop().call_soon(self._listener.on_close, self)
 
     async def _run(self, connect: Callable[[], Awaitable[Stream]]) -> None:
         try:
-            reader, self._writer = await connect()
-            self._writer.write(bytes(self._early))
-            self._early.clear()
+            self.stream = await connect()
             self._beat()
-            decoder = FrameDecoder()
-            while data := await reader.read(1 << 20):
-                self._silent_beats = 0
-                for message, payload in decoder.feed(data):
-                    if not isinstance(message, Heartbeat):
-                        self._listener.on_message(self, message, payload)
+            self.stream.writer.write(bytes(self._early))
+            self._early.clear()
+            await self._read(self.stream.reader)
             self.close("it closed the link")
         except (OSError, EOFError, ProtocolError) as error:
+            self.broke_protocol = isinstance(error, ProtocolError)
             self.close(first_line(error))
         except Exception as error:
             log.exception("The link to %s failed", self.peer)
             self.close(first_line(error))
 
+    async def _read(self, reader: asyncio.StreamReader) -> None:
+        decoder, unproven = FrameDecoder(), 0
+        while data := await reader.read(1 << 20):
+            unproven += len(data)
+            for message, payload in decoder.feed(data):
+                unproven = LIFE_BYTES
+                if isinstance(message, Heartbeat):
+                    self._hear(message)
+                else:
+                    self._listener.on_message(self, message, payload)
+            if unproven >= LIFE_BYTES:
+                self._silent_beats = unproven = 0
+
+    def _hear(self, beat: Heartbeat) -> None:
+        elapsed = time.monotonic() - beat.sent_at
+        if not beat.echo:
+            self.send(Heartbeat(beat.sent_at, beat.padding, echo=True))
+        elif not 0 <= elapsed < 1e5:
+            raise ProtocolError("it echoed a heartbeat that was never sent")
+        elif beat.padding:
+            self._probe_s = elapsed
+        else:
+            self._round_trips.append(elapsed)
+
     def _beat(self) -> None:
-        # Counting beats, not seconds, keeps a pause of our own from being blamed on the peer.
-        self._silent_beats += 1
         self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._beat)
-        self.send(Heartbeat())
+        self.send(Heartbeat(time.monotonic()))
+        if self.dialled and self._beats % PROBE_EVERY_BEATS == 0:
+            self.send(Heartbeat(time.monotonic(), PROBE_BYTES), [torch.zeros(PROBE_BYTES // 4)])
+        # Counting beats, not seconds, keeps a pause of our own from being blamed on the peer.
+        self._beats += 1
+        self._silent_beats += 1
         if self._silent_beats > SILENT_BEATS:
+            self.fell_silent = True
             self.close(f"it was silent for {SILENT_BEATS * HEARTBEAT_S:.0f} s")

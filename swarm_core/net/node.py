@@ -1,202 +1,208 @@
-"""A member of a swarm: its libp2p daemon, its part of the DHT, and its links."""
+"""A member of a swarm. It stays one through outages, and through its own daemon's death."""
 
 import asyncio
 import contextlib
+import itertools
+import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from hivemind.dht.node import DHTNode
-from hivemind.dht.routing import DHTID
-from hivemind.p2p import P2P, P2PDaemonError, PeerID
-from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
-from hivemind.utils.multiaddr import Multiaddr
-
-from swarm_core.errors import SwarmgateError, first_line
+from swarm_core.errors import SwarmgateError
 from swarm_core.net.addresses import Listening, is_loopback
-from swarm_core.net.handshake import Stream, shake_hands
+from swarm_core.net.daemon import run_daemon
+from swarm_core.net.dht import Dht
+from swarm_core.net.handshake import Stream
 from swarm_core.net.invite import WHERE_FROM, Invite
 from swarm_core.net.link import Link, Listener
-from swarm_core.net.records import RECORD_LIFE_S, MembersOnly
+from swarm_core.net.streams import STREAM_ERRORS, Streams, by_peer
 from swarm_core.protocol.frames import ProtocolError
+from swarm_core.protocol.messages import Contact, Message
+from swarm_core.tasks import first_to_end
 
-LINK_PROTOCOL = "/swarmgate/link"
-START_S, CONNECT_S, DHT_S, STOP_S = 45, 10, 20, 5
-MAX_LINKS = 900
-MAX_INVITE_ADDRESSES = 6
+log = logging.getLogger(__name__)
+
+MAX_ADDRESSES = 6
+REJOIN_S, RELAY_CHECK_S = 3.0, 0.25
+RELAYS = 2
+MAX_RESTARTS_A_MINUTE = 5
 
 
 @contextlib.asynccontextmanager
-async def join_swarm(invite: Invite, listening: Listening | None) -> AsyncIterator["Node"]:
+async def join_swarm(invite: Invite, listening: Listening | None, key: bytes | None = None) -> AsyncIterator["Node"]:
     """An invite without addresses starts a swarm. A node that isn't listening only dials out."""
-    async with contextlib.AsyncExitStack() as stack:
-
-        class Daemon(P2P):  # type: ignore[misc]
-            """Stopped with the stack even if `create` never returns it, as when start-up is cancelled."""
-
-            def __init__(self) -> None:
-                super().__init__()
-                stack.push_async_callback(_stop_daemon, self)
-
-        node = Node(invite, await _start_daemon(Daemon, invite, listening))
-        stack.callback(node.close_links)
-        await node.start(listens=listening is not None)
+    node = Node(invite, listening, key or secrets.token_bytes(32))
+    try:
+        await node.start()
         yield node
-
-
-async def _stop_daemon(daemon: Any) -> None:
-    try:
-        await asyncio.wait_for(daemon.shutdown(), STOP_S)
-    except TimeoutError:
-        daemon._child.kill()
-
-
-async def _start_daemon(kind: Any, invite: Invite, listening: Listening | None) -> Any:
-    options: dict[str, Any] = {"no_listen": True, "host_maddrs": None, "dht_mode": "client"}
-    if listening:
-        listen, announce = listening.multiaddresses(invite.addresses)
-        options = {"host_maddrs": [listen], "announce_maddrs": announce}
-    try:
-        return await kind.create(
-            initial_peers=invite.addresses,
-            nat_port_map=False,
-            auto_nat=False,
-            use_relay=False,
-            startup_timeout=START_S,
-            idle_timeout=2 * START_S,
-            **options,
-        )
-    except ValueError as error:
-        raise SwarmgateError(
-            f"An address is not valid: {first_line(error)}. Write --announce as /ip4/203.0.113.5/tcp/31337."
-        ) from error
-    except P2PDaemonError as error:
-        if invite.addresses and ("bootstrap" in str(error) or "seconds" in str(error)):
-            raise _unreachable(invite) from error
-        raise SwarmgateError(f"The network daemon did not start: {first_line(error)}.") from error
-
-
-def _unreachable(invite: Invite) -> SwarmgateError:
-    places = ", ".join(address.partition("/p2p/")[0] for address in invite.addresses)
-    return SwarmgateError(
-        f"No node of the swarm answers at {places}. Check that it is running and reachable from here; "
-        "one that was restarted has a new invite."
-    )
+    finally:
+        await node.stop()
 
 
 class Node:
-    def __init__(self, invite: Invite, daemon: Any) -> None:
-        self.id: str = daemon.peer_id.to_base58()
-        self.invite = invite
-        self._bootstrap = list(dict.fromkeys(str(Multiaddr(address)["p2p"]) for address in invite.addresses))
-        self._daemon = daemon
-        self._dht: Any = None
-        self._listener: Listener | None = None
+    dht: Dht
+    streams: Streams
+
+    def __init__(self, invite: Invite, listening: Listening | None, key: bytes) -> None:
+        self.invite, self._key = invite, key
+        self.listener: Listener | None = None  # For the links that others open.
+        self.hidden = False
+        self._bootstrap = by_peer(invite.addresses)
+        self._listen: str | None = None
+        self._announce: list[str] = []
+        if listening:
+            self._listen, self._announce = listening.multiaddresses(invite.addresses)
+        self._addresses: list[str] = []
+        self._running = contextlib.AsyncExitStack()
         self._links: set[Link] = set()
+        self._relays: dict[str, Link] = {}
+        self._silent: set[str] = set()
 
-    async def start(self, listens: bool) -> None:
-        await self._confirm_secret()
-        if listens:
-            await self._daemon.add_binary_stream_handler(LINK_PROTOCOL, self._accept)
-        try:
-            self._dht = await DHTNode.create(
-                p2p=self._daemon,
-                node_id=DHTID.generate(secrets.token_bytes(20)),  # Its default follows the global random seed.
-                initial_peers=self.invite.addresses,
-                client_mode=not listens,
-                record_validator=MembersOnly(self.invite),
-                strict=False,
-                bootstrap_timeout=CONNECT_S,
-                cache_locally=False,
-                cache_nearest=0,
-                cache_on_store=False,
-            )
-        except RuntimeError as error:
-            raise _unreachable(self.invite) from error
-        if listens:
-            own = [str(address) for address in await self._daemon.get_visible_maddrs()]
-            own = [address for address in own if not is_loopback(address)] or own
-            self.invite = replace(self.invite, addresses=(*own, *self.invite.addresses)[:MAX_INVITE_ADDRESSES])
+    @property
+    def id(self) -> str:
+        return self.streams.daemon.id
 
-    def close_links(self) -> None:
+    @property
+    def contact(self) -> Contact:
+        linked = [peer for peer, link in self._relays.items() if link.stream and not link.closed_because]
+        ways = self._reachable_peers()
+        relays = [peer for peer in linked or self._bootstrap if peer in ways][:RELAYS] if self.hidden else []
+        addresses = [f"{address}/p2p/{peer}" for peer in relays for address in ways[peer].addresses[:MAX_ADDRESSES]]
+        return Contact(tuple(self._addresses), tuple(addresses))
+
+    async def start(self) -> None:
+        daemon = await self._running.enter_async_context(run_daemon(self._key, self._listen, self._announce))
+        self.streams = Streams(daemon, self.invite, self._accept)
+        helper = await self._confirm_secret()
+        if self._listen:
+            own = await daemon.addresses()
+            self._addresses = ([address for address in own if not is_loopback(address)] or own)[:MAX_ADDRESSES]
+            all_local = all(map(is_loopback, [*self._addresses, *self.invite.addresses])) and not self._announce
+            if helper and not all_local:
+                try:
+                    self.hidden = not await self.streams.is_reachable(helper, self._bootstrap[helper], self._addresses)
+                except STREAM_ERRORS:
+                    self.hidden = True
+            if not self.hidden:
+                addresses = [*(f"{address}/p2p/{self.id}" for address in self._addresses), *self.invite.addresses]
+                self.invite = replace(self.invite, addresses=tuple(addresses[: 2 * MAX_ADDRESSES]))
+        await self._start_services()
+        if helper:
+            await self.dht.meet(helper)
+
+    async def stop(self) -> None:
         for link in list(self._links):
-            link.close("this node is stopping")
+            link.close("this node's daemon stopped")
+        await self._running.aclose()
 
-    async def watch_daemon(self) -> NoReturn:
-        """Raises when the daemon dies, which hivemind itself does not notice."""
-        status = await self._daemon._child.wait()
-        raise SwarmgateError(f"The network daemon ended with status {status}. Start this node again.")
+    async def keep_joined(self) -> NoReturn:
+        """Raises only if the daemon won't stay up."""
+        deaths: list[float] = []
+        while True:
+            chores = [self._keep_peers(), *([self._keep_relays()] if self.hidden else [])]
+            status = await first_to_end(self.streams.daemon.ended(), *chores)
+            deaths = [*(at for at in deaths if time.monotonic() - at < 60), time.monotonic()]
+            if len(deaths) > MAX_RESTARTS_A_MINUTE:
+                raise SwarmgateError(f"The network daemon keeps ending, last with status {status}. Check free memory.")
+            log.warning("The network daemon ended with status %d. Starting it again.", status)
+            await self.stop()
+            daemon = run_daemon(self._key, self._listen, self._announce)
+            self.streams.daemon = await self._running.enter_async_context(daemon)
+            await self._start_services()
 
-    def dial(self, peer: str, listener: Listener) -> Link:
-        return self._link(peer, lambda: self._connect(peer), listener)
+    def dial(self, peer: str, listener: Listener, contact: Contact | None = None) -> Link:
+        async def connect() -> Stream:
+            if peer in self._silent:
+                self._silent.remove(peer)
+                await self.streams.daemon.disconnect(peer)
+            return await self.streams.open_link(peer, contact)
 
-    def accept(self, listener: Listener) -> None:
-        self._listener = listener
+        return self._link(peer, connect, listener, dialled=True)
 
-    async def publish(self, key: str, value: bytes) -> bool:
-        """Put this node's entry under `key` for RECORD_LIFE_S. False if nobody stored it."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(DHT_S):
-                await self._rejoin()
-                return bool(await self._dht.store(key, value, time.time() + RECORD_LIFE_S, subkey=self.id))
-        return False
+    def on_message(self, link: Link, message: Message, payload: bytearray) -> None:
+        if self.listener is None or link.dialled:
+            raise ProtocolError("this node serves no blocks now")
+        self.listener.on_message(link, message, payload)
 
-    async def entries(self, key: str) -> dict[str, bytes]:
-        """Each peer's entry under `key`. Raises TimeoutError."""
-        async with asyncio.timeout(DHT_S):
-            await self._rejoin()
-            found = await self._dht.get(key, latest=True)
-        return {peer: entry.value for peer, entry in found.value.items()} if found else {}
+    def on_close(self, link: Link) -> None:
+        if self.listener and not link.dialled:
+            self.listener.on_close(link)
 
-    async def _rejoin(self) -> None:
-        """hivemind forgets a peer that misses one call, and never looks for its first peers again."""
-        if not self._dht.protocol.routing_table.uid_to_peer_id:
-            await asyncio.gather(*(self._dht.protocol.call_ping(PeerID.from_base58(peer)) for peer in self._bootstrap))
+    async def _start_services(self) -> None:
+        if self._listen:
+            await self.streams.listen()
+        self.dht = await Dht.start(self.streams.daemon, self.invite, stores=bool(self._listen) and not self.hidden)
 
-    async def _confirm_secret(self) -> None:
-        """Otherwise a wrong secret would look like an empty swarm."""
-        for peer in self._bootstrap:
-            try:
-                _, writer = await self._connect(peer)
-            except ProtocolError as error:
-                raise SwarmgateError(f"The swarm refused this invite: {error}. {WHERE_FROM}") from error
-            except (OSError, EOFError):
-                continue
-            writer.close()
-            return
-        if self._bootstrap:
-            raise _unreachable(self.invite)
+    async def _confirm_secret(self) -> str | None:
+        """The first of the invite's nodes to answer. Without this, a wrong secret would look like an empty swarm."""
 
-    async def _connect(self, peer: str) -> Stream:
+        async def greet(peer: str) -> str:
+            (await self.streams.open_link(peer, self._bootstrap[peer])).writer.close()
+            return peer
+
+        attempts = [asyncio.create_task(greet(peer)) for peer in self._bootstrap]
         try:
-            async with asyncio.timeout(CONNECT_S):
-                _, *stream = await self._daemon.call_binary_stream_handler(PeerID.from_base58(peer), LINK_PROTOCOL)
-        except (ControlFailure, ValueError, TimeoutError) as error:
-            raise ConnectionError(f"it can't be reached ({first_line(error)})") from error
-        return await self._greet(peer, (stream[0], stream[1]))
+            for attempt in asyncio.as_completed(attempts):
+                with contextlib.suppress(OSError, EOFError):
+                    return await attempt
+        except ProtocolError as error:
+            raise SwarmgateError(f"The swarm refused this invite: {error}. {WHERE_FROM}") from error
+        finally:
+            for task in attempts:
+                task.cancel()
+            await asyncio.gather(*attempts, return_exceptions=True)
+        if attempts:
+            places = ", ".join(address for contact in self._bootstrap.values() for address in contact.addresses)
+            raise SwarmgateError(
+                f"No node of the swarm answers at {places}. Check that one runs there and that its port is open, "
+                "or take the --invite-file of a node that is running."
+            )
+        return None
 
-    async def _greet(self, peer: str, stream: Stream) -> Stream:
-        try:
-            async with asyncio.timeout(CONNECT_S):
-                await shake_hands(stream, self.invite, self.id, peer)
-        except BaseException:
-            stream[1].close()
-            raise
-        return stream
+    def _reachable_peers(self) -> dict[str, Contact]:
+        """The invite's nodes, then others that need no relay, most recently heard of first."""
+        known = {peer: way for peer, way in reversed(self.streams.contacts.items()) if way.addresses and not way.relays}
+        return {peer: way for peer, way in (self._bootstrap | known).items() if peer != self.id}
 
-    async def _accept(self, info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        peer = info.peer_id.to_base58()
-        with contextlib.suppress(OSError, EOFError, ProtocolError):
-            stream = await self._greet(peer, (reader, writer))
-            if self._listener is None or len(self._links) >= MAX_LINKS:
-                writer.close()
-            else:
-                self._link(peer, lambda: asyncio.sleep(0, stream), self._listener)
+    async def _keep_peers(self) -> NoReturn:
+        """Call on peers that the DHT has lost. That also tells a restarted first node of its swarm."""
 
-    def _link(self, peer: str, connect: Callable[[], Awaitable[Stream]], listener: Listener) -> Link:
-        link = Link(peer, connect, listener)
+        async def call_on(peer: str, contact: Contact) -> None:
+            with contextlib.suppress(ConnectionError):
+                await self.streams.daemon.connect(peer, contact.addresses)
+                await self.dht.meet(peer)
+
+        while True:
+            present = self.dht.peers
+            wanted = itertools.islice(self._reachable_peers().items(), len(self._bootstrap) + 4)
+            await asyncio.gather(*(call_on(peer, contact) for peer, contact in wanted if peer not in present))
+            await asyncio.sleep(REJOIN_S)
+
+    async def _keep_relays(self) -> NoReturn:
+        """A hidden node stays linked to its relays, which keeps a way to it open through its NAT."""
+        tried: dict[str, float] = {}
+        while True:
+            self._relays = {peer: link for peer, link in self._relays.items() if not link.closed_because}
+            ways, now = self._reachable_peers(), time.monotonic()
+            tried = {peer: tried.get(peer, 0) for peer in ways}
+            due = [peer for peer in ways if peer not in self._relays and now - tried[peer] > 1]
+            for peer in sorted(due, key=tried.__getitem__)[: RELAYS - len(self._relays)]:
+                self._relays[peer], tried[peer] = self.dial(peer, self, ways[peer]), now
+            await asyncio.sleep(RELAY_CHECK_S)
+
+    async def _accept(self, peer: str, stream: Stream) -> None:
+        await asyncio.wait([self._link(peer, lambda: asyncio.sleep(0, stream), self, dialled=False).task])
+
+    def _link(self, peer: str, connect: Callable[[], Awaitable[Stream]], listener: Listener, dialled: bool) -> Link:
+        link = Link(peer, connect, listener, dialled)
+
+        def forget(_: object) -> None:
+            self._links.discard(link)
+            if dialled and link.fell_silent and link.stream and not link.stream.relayed:
+                self._silent.add(peer)
+
         self._links.add(link)
-        link.task.add_done_callback(lambda _: self._links.discard(link))
+        link.task.add_done_callback(forget)
         return link

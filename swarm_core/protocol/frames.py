@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator, Sequence
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,6 +32,8 @@ def decode_rows(payload: bytearray, counts: Sequence[int], width: int) -> Sequen
     if len(payload) != sum(counts) * width * 4:
         raise ProtocolError(f"{len(payload)} bytes are not {sum(counts)} rows of {width}")
     rows = torch.frombuffer(payload, dtype=torch.float32).view(-1, width) if payload else torch.empty(0, width)
+    if not np.isfinite(rows.numpy()).all():
+        raise ProtocolError("it sent numbers that are not finite")
     return rows.split_with_sizes(counts)
 
 

@@ -1,5 +1,6 @@
 """What gateways and servers say to each other. Decoding checks every type and bound written here."""
 
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Annotated
 
@@ -9,106 +10,184 @@ VERSION = 1
 MAX_STEP_TOKENS = 512
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
+Block = Annotated[int, Meta(ge=0, le=4096)]
 Rows = Annotated[int, Meta(ge=0, le=MAX_STEP_TOKENS)]
+Positive = Annotated[float, Meta(gt=0, lt=1e15)]
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
+Detail = Annotated[str, Meta(max_length=1000)]
 SessionId = Annotated[bytes, Meta(min_length=16, max_length=16)]
+Addresses = Annotated[tuple[Annotated[str, Meta(max_length=512)], ...], Meta(max_length=16)]
+CacheId = tuple[SessionId, Count]  # A session, and the tag of one of its hops.
 
 
-class Hop(Struct, frozen=True):
+class Contact(Struct, frozen=True):
+    """How to reach a node."""
+
+    addresses: Addresses = ()
+    relays: Addresses = ()  # Multiaddresses with peer ids. Only a node that failed its dial-back has any.
+
+
+class State(StrEnum):
+    CHOOSING = "choosing"  # The span gives its length, and the place it would take on a tie.
+    LOADING = "loading"
+    SERVING = "serving"
+    MOVING = "moving"  # Still serving, but it means to move, so no other server may.
+    GONE = "gone"  # The DHT can't delete, only overwrite.
+
+
+class ServerRecord(Struct, frozen=True):
+    """What a server publishes in the DHT. New fields need defaults, so that versions can see each other."""
+
+    model: Name  # A hub id, or a folder's last name. Never a path.
+    commit: Annotated[str, Meta(pattern=r"\A[0-9a-f]{40}\Z")] | None  # None for a folder.
+    fingerprint: Name
+    block_count: Block
+    start: Block
+    end: Block
+    state: State = State.SERVING
+    cache_tokens: Count = 0
+    speed: Positive | None = None  # Tokens a second through one block, measured after loading.
+    precision: Name = "float32"
+    pinned: bool = False  # Its operator chose its blocks.
+    contact: Contact = Contact()
+    protocol: Count = VERSION
+
+    @property
+    def span(self) -> range:
+        return range(self.start, self.end)
+
+    @property
+    def serves(self) -> bool:
+        return self.state in (State.SERVING, State.MOVING) and self.protocol == VERSION
+
+
+Servers = Mapping[str, ServerRecord]  # By peer id.
+
+
+class Hop(Struct, frozen=True, array_like=True):
     peer: Name
     start: Count
     end: Count
+    tag: Count = 0  # Tells apart the caches that one session has, or had, on one server.
 
     @property
     def blocks(self) -> range:
         return range(self.start, self.end)
 
 
-# The hops still to go. The first is the receiver's.
 Route = Annotated[tuple[Hop, ...], Meta(min_length=1, max_length=256)]
 
 
-class Step(Struct, frozen=True):
-    """Cut the session's cache back to `start`, then compute `size` tokens."""
+class Step(Struct, frozen=True, omit_defaults=True):
+    """On each hop of `route`: cut the session's cache back to `start`, then compute `size` tokens.
 
+    A step at position 0 needs no cache, so it is what opens one.
+    """
+
+    gateway: Name
     session: SessionId
-    serial: Count  # Tells this step's answer from that of an earlier try.
+    serial: Count  # Rises with every step, so that a late copy of an earlier try is known for one.
     start: Count
     size: Rows
     keep: Rows  # How many of the last rows the gateway wants back.
+    route: Route  # The hops still to go. The first is the receiver's.
+    replay: bool = False  # The first hop computes nothing, and passes on the outputs that it kept.
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+    @property
+    def rows(self) -> int:
+        """How many rows travel with it."""
+        return 0 if self.replay else self.size
 
 
 class Problem(StrEnum):
-    FULL = "full"  # No room now. The session stands, cut back to the step's start.
-    EVICTED = "evicted"  # The session is unknown, or holds less than the step's start.
+    FULL = "full"  # No room now. The cache stands, cut back to the step's start.
+    EVICTED = "evicted"  # The cache is gone, or holds less than the step needs.
+    CUT = "cut"  # A link broke. Its ends, and their caches, may be well.
     BAD_REQUEST = "bad request"
-    FAULT = "fault"  # The peer failed, or can't be reached.
+    FAULT = "fault"  # The peer failed, or sent what it must not.
 
 
 class Heartbeat(Struct, tag=True):
-    """Sent both ways on every link."""
+    """Sent both ways on every link, and echoed, which measures the link. A payload is padding."""
+
+    sent_at: float
+    padding: Count = 0
+    echo: bool = False
+
+
+class LinkSpeed(Struct, frozen=True):
+    delay_s: Annotated[float, Meta(ge=0, lt=1e6)]  # One way.
+    bytes_per_s: Positive
+    relayed: bool
 
 
 class Attach(Struct, tag=True):
-    """From a gateway: answer me on this link, and free my sessions when it closes. Answered with Load."""
+    """From a gateway: answer me on this link, and free all caches of mine but these."""
+
+    caches: list[CacheId] = []
 
 
-class Load(Struct, tag=True):
-    sessions: Count
+class Status(Struct, tag=True):
+    """From a server to each gateway, every second."""
+
+    record: ServerRecord  # Fresher than the DHT's.
+    caches: Count
     pages_used: Count
+    pages_of_others: Count  # Held by other gateways' sessions, and not idle.
+    caches_of_others: Count
+    tasks: Count  # On its event loop. If this grows while the load does not, something leaks.
+    progress: Count | None  # While it computes, a number that keeps changing.
+    draining: bool
+    neighbours: dict[Name, LinkSpeed]
 
 
-class Open(Struct, tag=True):
-    """Goes round the ring ahead of the session's steps."""
+class Batch(Struct, tag=True, omit_defaults=True):
+    """The payload is the steps' rows, one after another."""
 
-    session: SessionId
-    gateway: Name
     fingerprint: Name
-    route: Route
-
-
-class Batch(Struct, tag=True):
-    """The payload is the steps' activations, one after another."""
-
-    gateway: Name
-    route: Route
     steps: list[Step]
+    contacts: dict[Name, Contact] = {}  # Of the hops ahead, when a step opens caches.
 
 
 class Answers(Struct, tag=True):
-    """From a route's last hop. The payload is each step's `keep` rows."""
+    """From a step's last hop. The payload is each step's `keep` rows."""
 
     steps: list[Step]
 
 
 class Close(Struct, tag=True):
-    """From the gateway straight to every hop, so that it overtakes queued steps."""
+    """From the gateway straight to a hop, so that it overtakes queued steps."""
 
-    session: SessionId
+    cache: CacheId
+
+
+class Idle(Struct, tag=True):
+    """The server may evict this cache, until its next step."""
+
+    cache: CacheId
 
 
 class Failure(Struct, tag=True):
-    """From any hop straight to the gateway. It ends all of the session's steps in flight."""
+    """From any hop straight to the gateway, in place of a step's answer."""
 
     session: SessionId
+    serial: Count
     problem: Problem
-    peer: Name  # The one at fault, which may be the sender's neighbour.
-    detail: Annotated[str, Meta(max_length=1000)]
+    peer: Name
+    detail: Detail
 
 
-Message = Heartbeat | Attach | Load | Open | Batch | Answers | Close | Failure
+class LinkLost(Struct, tag=True):
+    """From either end of a link between servers, to their gateways. Steps on their way over it are lost."""
+
+    sender: Name
+    receiver: Name
+    sender_at_fault: bool
+    detail: Detail
 
 
-class ServerRecord(Struct, frozen=True):
-    """What a server publishes in the DHT, under its peer id."""
-
-    model: Name  # A hub id, or a folder's last name. Never a path.
-    commit: Annotated[str, Meta(pattern=r"\A[0-9a-f]{40}\Z")] | None  # None for a folder.
-    fingerprint: Name
-    start: Count
-    end: Count
-    cache_tokens: Count
-
-    @property
-    def span(self) -> range:
-        return range(self.start, self.end)
+Message = Heartbeat | Attach | Status | Batch | Answers | Close | Idle | Failure | LinkLost

@@ -1,43 +1,84 @@
-"""Which server holds what: one DHT key, with an entry for each server."""
+"""Which server holds what: one DHT key with an entry for each server, which is also the index of models."""
 
 import asyncio
 import contextlib
+import itertools
 import logging
-from collections.abc import Mapping
-from typing import NoReturn
+import time
+from collections.abc import Iterable
+from typing import Any, NoReturn
 
 import msgspec
 
 from swarm_core.errors import SwarmgateError
 from swarm_core.models.checkpoint import Checkpoint, as_folder, open_checkpoint
 from swarm_core.net.node import Node
-from swarm_core.protocol.messages import VERSION, ServerRecord
+from swarm_core.net.streams import STREAM_ERRORS
+from swarm_core.protocol.messages import ServerRecord, Servers, State
 
 log = logging.getLogger(__name__)
 
-KEY = f"swarmgate/{VERSION}/servers"
-REFRESH_S, RETRY_S = 20, 2
+KEY = "swarmgate/servers"
+REFRESH_S, CHECK_S = 20, 1
 HUB_S = 120
 
-Servers = Mapping[str, ServerRecord]  # By peer id.
 
+class Listing:
+    """A server's own entry."""
 
-async def announce(node: Node, record: ServerRecord) -> NoReturn:
-    while True:
-        stored = await node.publish(KEY, msgspec.msgpack.encode(record))
-        if not stored:
-            log.warning("No node stored this server's record. Check the network, and this machine's clock.")
-        await asyncio.sleep(REFRESH_S if stored else RETRY_S)
+    def __init__(self, node: Node, record: ServerRecord) -> None:
+        self._node, self.record = node, record
+        self._publishing = asyncio.Lock()
+
+    async def update(self, **changes: Any) -> bool:
+        async with self._publishing:  # The later expiry wins, so they must go out in order.
+            self.record = msgspec.structs.replace(self.record, contact=self._node.contact, **changes)
+            return await self._node.dht.publish(KEY, msgspec.msgpack.encode(self.record))
+
+    async def keep_fresh(self) -> NoReturn:
+        """Also at once when the way to this node changes, or the DHT gains a peer that may hold nothing."""
+        stored, at, peers = True, time.monotonic(), self._node.dht.peers
+        while True:
+            await asyncio.sleep(CHECK_S)
+            known, peers = peers, self._node.dht.peers
+            if (
+                not stored
+                or peers - known
+                or self._node.contact != self.record.contact
+                or time.monotonic() - at > REFRESH_S
+            ):
+                was_stored, stored, at = stored, await self.update(), time.monotonic()
+                if was_stored and not stored:
+                    log.warning("No node stored this server's record. Check the network, and this machine's clock.")
 
 
 async def read_directory(node: Node) -> Servers:
-    """Empty if the DHT does not answer in time."""
     servers = {}
-    with contextlib.suppress(TimeoutError):
-        for peer, entry in (await node.entries(KEY)).items():
-            with contextlib.suppress(msgspec.DecodeError, TypeError, UnicodeDecodeError):
-                servers[peer] = msgspec.msgpack.decode(entry, type=ServerRecord)
+    for peer, entry in (await node.dht.entries(KEY)).items():
+        with contextlib.suppress(msgspec.DecodeError, TypeError, UnicodeDecodeError):
+            record = msgspec.msgpack.decode(entry, type=ServerRecord)
+            if record.state == State.GONE:
+                node.streams.contacts.pop(peer, None)
+            elif record.start < record.end <= record.block_count:
+                servers[peer] = record
+                node.streams.learn(peer, record.contact)
     return servers
+
+
+async def unreachable(node: Node, peers: Iterable[str]) -> set[str]:
+    """Those that don't answer a call now, whatever their records say."""
+    calls = asyncio.Semaphore(32)
+
+    async def fails(peer: str) -> bool:
+        async with calls:
+            try:
+                (await node.streams.open_link(peer)).writer.close()
+            except STREAM_ERRORS:
+                return True
+        return False
+
+    asked = list(peers)
+    return set(itertools.compress(asked, await asyncio.gather(*map(fails, asked))))
 
 
 def commit_in_use(servers: Servers, model: str) -> str | None:
@@ -46,10 +87,12 @@ def commit_in_use(servers: Servers, model: str) -> str | None:
     return max(commits, key=commits.count, default=None)
 
 
-async def open_as_in_swarm(servers: Servers, model: str, revision: str | None = None) -> Checkpoint:
+async def open_as_in_swarm(
+    servers: Servers, model: str, revision: str | None = None, disk_limit: int | None = None
+) -> Checkpoint:
     """Unless told otherwise, take a hub model at the swarm's revision, even if the hub has a newer one."""
     revision = revision or (None if as_folder(model) else commit_in_use(servers, model))
     try:
-        return await asyncio.wait_for(asyncio.to_thread(open_checkpoint, model, revision), HUB_S)
+        return await asyncio.wait_for(asyncio.to_thread(open_checkpoint, model, revision, disk_limit), HUB_S)
     except TimeoutError as error:
         raise SwarmgateError(f"The hub said nothing of {model} in {HUB_S} s. Check the connection.") from error

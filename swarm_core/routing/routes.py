@@ -1,29 +1,94 @@
-"""Choose the servers that a session goes through."""
+"""Choose the hops for a range of blocks, by the time that a token is expected to take. No I/O."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from swarm_core.protocol.messages import Hop, Route
-from swarm_core.routing.directory import Servers
+from swarm_core.kernels.attention import PAGE_TOKENS
+from swarm_core.protocol.messages import Hop, LinkSpeed, Route, ServerRecord
 
-
-def choose_route(block_count: int, servers: Servers, avoid: Collection[str] = (), tokens: int = 0) -> Route | None:
-    """The fewest hops among servers whose cache can hold `tokens`, using those in `avoid` only to fill gaps.
-
-    Equal inputs give equal routes, so that requests which run together also batch together.
-    """
-    route: list[Hop] = []
-    while (reached := route[-1].end if route else 0) < block_count:
-        holders = [peer for peer, record in servers.items() if reached in record.span and record.cache_tokens >= tokens]
-        if not holders:
-            return None
-        peer = max(holders, key=lambda peer: (peer not in avoid, servers[peer].end, peer))
-        route.append(Hop(peer, reached, min(servers[peer].end, block_count)))
-    return tuple(route)
+HOP_S = 0.001  # Handling a frame.
+SHARING = 0.15  # What each other session adds to a pass: eight streams take about twice as long as one.
+# Handicaps, in seconds a token. Each is meant to outweigh those before it.
+RELAYED_S, OTHER_PRECISION_S, NO_ROOM_S, AVOIDED_S = 0.02, 2.0, 10.0, 100.0
+UNMEASURED = LinkSpeed(0.025, 10e6, relayed=False)
+TYPICAL_REPLY = 100  # Tokens. The prompt's transfer is spread over this many.
 
 
-def longest_sequence(block_count: int, servers: Servers) -> int:
+@dataclass
+class Candidate:
+    record: ServerRecord
+    link: LinkSpeed = UNMEASURED  # From the gateway.
+    neighbours: Mapping[str, LinkSpeed] = field(default_factory=dict)
+    sessions: int = 0
+    free_pages: int = 1 << 30
+    avoided: bool = False
+
+
+class Need(NamedTuple):
+    tokens: int  # To be cached at once.
+    max_tokens: int  # That it may grow to.
+    width: int
+    precision: str | None = None
+
+    @property
+    def pages(self) -> int:
+        return -(-self.tokens // PAGE_TOKENS)
+
+
+def choose_route(
+    blocks: range, candidates: Mapping[str, Candidate], need: Need, after: str | None = None, before: str | None = None
+) -> Route | None:
+    """The quickest way from the peer `after` to the peer `before`, where None is the gateway."""
+    usable = {peer: one for peer, one in candidates.items() if one.record.cache_tokens >= need.max_tokens}
+    size = need.width * 4 * (1 + need.tokens / TYPICAL_REPLY)
+
+    def travel(sender: str | None, receiver: str | None) -> float:
+        if sender == receiver:
+            return 0
+        known = candidates[sender].neighbours if sender and sender in candidates else {}
+        # Between two servers that have not met, guess the way past the gateway.
+        links = (
+            [known[receiver]]
+            if receiver and receiver in known
+            else [candidates[end].link if end in candidates else UNMEASURED for end in (sender, receiver) if end]
+        )
+        return HOP_S + sum(link.delay_s + size / link.bytes_per_s + link.relayed * RELAYED_S for link in links)
+
+    # For each server that can run the block just passed: the quickest way that ends with it doing so.
+    best: dict[str | None, tuple[float, tuple[Hop, ...]]] = {after: (0, ())}
+    for block in blocks:
+        reached: dict[str | None, tuple[float, tuple[Hop, ...]]] = {}
+        for peer, one in usable.items():
+            if block not in one.record.span:
+                continue
+            ways = []
+            for last, (seconds, hops) in best.items():
+                if hops and last == peer:
+                    ways.append((seconds, (*hops[:-1], Hop(peer, hops[-1].start, block + 1))))
+                # Changing servers pays only where a span begins or ends. A second visit would take a second cache.
+                elif not hops or (
+                    block in (one.record.start, usable[hops[-1].peer].record.end) and all(h.peer != peer for h in hops)
+                ):
+                    ways.append(
+                        (seconds + travel(last, peer) + _handicap(one, need), (*hops, Hop(peer, block, block + 1)))
+                    )
+            if ways:
+                seconds, hops = min(ways, key=lambda way: way[0])
+                reached[peer] = (seconds + (1 + SHARING * one.sessions) / (one.record.speed or 1), hops)
+        best = reached
+    finished = [(seconds + travel(last, before), hops) for last, (seconds, hops) in best.items()]
+    return min(finished, key=lambda way: way[0])[1] if finished else None
+
+
+def _handicap(one: Candidate, need: Need) -> float:
+    other_precision = need.precision not in (None, one.record.precision)
+    return other_precision * OTHER_PRECISION_S + (one.free_pages < need.pages) * NO_ROOM_S + one.avoided * AVOIDED_S
+
+
+def longest_sequence(block_count: int, records: list[ServerRecord]) -> int:
     """The most tokens that some route's caches can hold."""
     return min(
-        max((record.cache_tokens for record in servers.values() if block in record.span), default=0)
+        max((record.cache_tokens for record in records if block in record.span), default=0)
         for block in range(block_count)
     )

@@ -48,12 +48,15 @@ class FusedRunner:
 
         key_shape = (len(span), layers.kv_heads, PAGE_TOKENS // PANEL, layers.head_dim, PANEL)
         value_shape = (len(span), layers.kv_heads, padded(layers.head_dim) // PANEL, PAGE_TOKENS, PANEL)
-        self.store = PageStore(math.prod(key_shape) + math.prod(value_shape), hardware)
+        self.store = PageStore(math.prod(key_shape) + math.prod(value_shape), checkpoint.config.hidden_size, hardware)
         keys, values = np.split(self.store.tensor.numpy(), [math.prod(key_shape)], axis=1)
         self._cache = Cache(*map(_by_head, (keys.reshape(-1, *key_shape), values.reshape(-1, *value_shape))))
         with compile_lock():
             self.run(torch.zeros(1, checkpoint.config.hidden_size), [Segment(0, 1, [0])], span[:1])
         self.store.release([0])
+
+    def progress(self) -> int:
+        return self._team.tasks_finished
 
     def run(self, hidden: Tensor, segments: Sequence[Segment], blocks: range) -> Tensor:
         count, width = hidden.shape

@@ -19,6 +19,7 @@ from swarm_core.runners.paged_attention import Attention, Options, PagedAttentio
 class GenericRunner:
     def __init__(self, checkpoint: Checkpoint, span: range, hardware: Hardware, progress: Progress = unreported):
         self.span, self._hardware = span, hardware
+        self._layers_run = 0
         self._skeleton = skeleton = Skeleton(checkpoint.config, paged_attention.NAME, hardware.device, hardware.dtype)
         names = skeleton.names_in(span)
         weights = Weights(checkpoint, skeleton, names, progress)
@@ -30,12 +31,15 @@ class GenericRunner:
 
         shapes = self._cached_shapes(checkpoint.config.hidden_size)
         sizes = [PAGE_TOKENS * shape.numel() for pair in shapes.values() for shape in pair]
-        self.store = PageStore(sum(sizes), hardware)
+        self.store = PageStore(sum(sizes), checkpoint.config.hidden_size, hardware)
         parts = iter(self.store.tensor.split(sizes, dim=1))  # type: ignore[no-untyped-call]
         self._cache = {
             layer: (next(parts).unflatten(1, (PAGE_TOKENS, *key)), next(parts).unflatten(1, (PAGE_TOKENS, *value)))
             for layer, (key, value) in shapes.items()
         }
+
+    def progress(self) -> int:
+        return self._layers_run
 
     def run(self, hidden: Tensor, segments: Sequence[Segment], blocks: range) -> Tensor:
         if not len(hidden):
@@ -50,6 +54,7 @@ class GenericRunner:
             if index < blocks.start:
                 return given
             result = layer(entering if index == blocks.start else given)
+            self._layers_run += 1
             if index == blocks[-1]:
                 raise Leave(result)
             return result

@@ -1,6 +1,6 @@
 """What a runner is given, and what it does."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -24,6 +24,11 @@ class Segment(NamedTuple):
     def end(self) -> int:
         return self.start + self.size
 
+    @property
+    def slots(self) -> list[int]:
+        """Where its tokens lie, if the cache is taken as one long row of them."""
+        return [self.pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(self.start, self.end)]
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -34,28 +39,34 @@ class Hardware:
 
 
 class PageStore:
-    """The cache's tensor, [pages, elements]. On a CPU a page takes memory only while it is in use."""
+    """The cache's tensors. On a CPU a page takes memory only while it is in use."""
 
-    def __init__(self, page_elements: int, hardware: Hardware) -> None:
-        self.page_bytes = page_elements * hardware.dtype.itemsize
-        self.count = hardware.cache_bytes // self.page_bytes
+    def __init__(self, page_elements: int, width: int, hardware: Hardware) -> None:
+        page_bytes = page_elements * hardware.dtype.itemsize + PAGE_TOKENS * width * 4
+        self.count = hardware.cache_bytes // page_bytes
         if not self.count:
             raise SwarmgateError(
-                f"A cache page of {PAGE_TOKENS} tokens takes {self.page_bytes:,} bytes here. Raise --cache-size."
+                f"A cache page of {PAGE_TOKENS} tokens takes {page_bytes:,} bytes here. Raise --cache-size."
             )
+        self._regions: list[Region] = []
         try:
-            self._region = Region(self.count * self.page_bytes) if hardware.device.type == "cpu" else None
-            if self._region:
-                self.tensor = torch.frombuffer(self._region.buffer, dtype=hardware.dtype).view(self.count, -1)
-            else:
-                self.tensor = torch.empty(self.count, page_elements, dtype=hardware.dtype, device=hardware.device)
+            self.tensor = self._allocate(page_elements, hardware.dtype, hardware.device)  # The runner's.
+            # What the server passed on, to replay if the next hop is lost.
+            self.outputs = self._allocate(PAGE_TOKENS * width, torch.float32, torch.device("cpu")).view(-1, width)
         except (OSError, OverflowError, RuntimeError) as error:
             raise SwarmgateError(f"There is no room for {hardware.cache_bytes:,} bytes. Lower --cache-size.") from error
 
-    def release(self, pages: Iterable[int]) -> None:
-        if self._region:
+    def release(self, pages: Sequence[int]) -> None:
+        for region in self._regions:
+            size = len(region.buffer) // self.count
             for page in pages:
-                self._region.give_back(page * self.page_bytes, self.page_bytes)
+                region.give_back(page * size, size)
+
+    def _allocate(self, elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if device.type != "cpu":
+            return torch.empty(self.count, elements, dtype=dtype, device=device)
+        self._regions.append(Region(self.count * elements * dtype.itemsize))
+        return torch.frombuffer(self._regions[-1].buffer, dtype=dtype).view(self.count, elements)
 
 
 class Runner(Protocol):
@@ -63,6 +74,9 @@ class Runner(Protocol):
 
     span: range
     store: PageStore
+
+    def progress(self) -> int:
+        """A number that keeps changing while `run` gets anywhere. Other threads may ask."""
 
     def run(self, hidden: Tensor, segments: Sequence[Segment], blocks: range) -> Tensor:
         """Take `hidden`, float32 [tokens, width] on the CPU, through `blocks`, any part of the span.

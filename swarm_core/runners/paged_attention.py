@@ -62,10 +62,9 @@ class PagedAttention:
     def __init__(self, cache: dict[int, tuple[Tensor, Tensor]], segments: Sequence[Segment], device: torch.device):
         self._cache, self._segments = cache, [segment for segment in segments if segment.size]
         self._pages = [torch.tensor(segment.pages, device=device) for segment in self._segments]
-        positions = [torch.arange(segment.start, segment.end, device=device) for segment in self._segments]
-        self.positions = torch.cat(positions)
-        pages = torch.cat([own[at // PAGE_TOKENS] for own, at in zip(self._pages, positions, strict=True)])
-        self._slots = (pages, self.positions % PAGE_TOKENS)
+        self.positions = torch.tensor([at for one in segments for at in range(one.start, one.end)], device=device)
+        slots = torch.tensor([slot for segment in segments for slot in segment.slots], device=device)
+        self._slots = (slots // PAGE_TOKENS, slots % PAGE_TOKENS)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         keys, values = self._cache[layer]

@@ -1,126 +1,186 @@
-"""The gateway's end of one model's ring: it sends steps to first hops, and hears from last ones."""
+"""The gateway's end of one model's ring: it opens and mends sessions, sends their steps, and hears the answers."""
 
 import asyncio
-import logging
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 
 from torch import Tensor
 
+from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.net.link import Link
 from swarm_core.net.node import Node
 from swarm_core.protocol.frames import ProtocolError, decode_rows
 from swarm_core.protocol.messages import (
     Answers,
-    Attach,
     Batch,
+    CacheId,
     Close,
     Failure,
-    Load,
+    Hop,
+    Idle,
+    LinkLost,
     Message,
-    Open,
     Problem,
     Route,
     Step,
 )
-from swarm_core.routing.directory import Servers
+from swarm_core.routing.roster import Roster
+from swarm_core.routing.routes import UNMEASURED, Candidate, Need, choose_route
 from swarm_core.sessions.session import Session
-
-log = logging.getLogger(__name__)
 
 Outcome = Tensor | Failure  # A step's kept rows, or why there are none.
 LAP_S = 600
 
 
 class Ring:
-    def __init__(self, node: Node, fingerprint: str, width: int) -> None:
-        self._node, self._fingerprint, self._width = node, fingerprint, width
-        self._records: Servers = {}
-        self._links: dict[str, Link] = {}
-        self._attached: set[str] = set()
-        self._sessions: dict[bytes, Session] = {}
-        self._in_flight: defaultdict[bytes, dict[Step, asyncio.Future[Outcome]]] = defaultdict(dict)
+    def __init__(self, node: Node, fingerprint: str, block_count: int, width: int) -> None:
+        self.roster = Roster(node, fingerprint, self)
+        self.changed = asyncio.Event()
+        self._node, self._fingerprint, self._blocks, self._width = node, fingerprint, range(block_count), width
+        self._sessions: dict[Session, int] = {}  # With the tokens that each needs room for.
+        self._in_flight: dict[bytes, tuple[Step, asyncio.Future[Outcome]]] = {}
 
-    @property
-    def servers(self) -> Servers:
-        """Those that answer. A dead server's record outlives it, but its link does not."""
-        return {peer: self._records[peer] for peer in self._attached}
+    def find_route(self, tokens: int, max_tokens: int) -> tuple[Route | None, bool]:
+        """The best route for a new session, and whether it has room now."""
+        candidates, need = self._candidates(), Need(tokens, max_tokens, self._width)
+        route = choose_route(self._blocks, candidates, need)
+        return route, all(candidates[hop.peer].free_pages >= need.pages for hop in route or ())
 
-    def meet(self, directory: Servers) -> None:
-        """Link to this model's servers. One that is linked stays, even if a lookup misses its record."""
-        found = {peer: record for peer, record in directory.items() if record.fingerprint == self._fingerprint}
-        self._records = {peer: self._records[peer] for peer in self._links} | found
-        for peer in found.keys() - self._links.keys():
-            self._links[peer] = self._node.dial(peer, self)
-            self._links[peer].send(Attach())
-
-    def leave(self) -> None:
-        self._attached.clear()
-        for link in self._links.values():
-            link.close("the gateway is leaving")
-
-    def open(self, route: Route) -> Session:
-        session = Session(route)
-        self._sessions[session.id] = session
-        self._send(route[0].peer, Open(session.id, self._node.id, self._fingerprint, route))
+    def open(self, route: Route, tokens: int) -> Session:
+        session = Session(self._node.id, route)
+        self._sessions[session] = tokens
         return session
 
-    def close(self, session: Session) -> None:
-        """Free the session on every hop, and drop its queued steps there."""
-        if self._sessions.pop(session.id, None):
-            for hop in session.route:
-                self._send(hop.peer, Close(session.id))
-            self._fail(Failure(session.id, Problem.EVICTED, self._node.id, "the session was closed"))
+    def mend(self, session: Session, max_tokens: int) -> list[range]:
+        """Move the session off servers that are lost, leaving or suspect. Returns the blocks left without one."""
+        answering = self.roster.answering
 
-    async def lap(self, steps: Sequence[Step], hidden: Tensor) -> list[Outcome]:
-        """Send steps round, those of one route in one frame. `hidden` holds their rows one after another."""
-        loop = asyncio.get_running_loop()
-        outcomes: list[asyncio.Future[Outcome]] = [loop.create_future() for _ in steps]
-        batches: defaultdict[Route, dict[Step, Tensor]] = defaultdict(dict)
-        for step, rows, outcome in zip(steps, hidden.split_with_sizes([s.size for s in steps]), outcomes, strict=True):
-            self._in_flight[step.session][step] = outcome
-            session = self._sessions.get(step.session)
-            if session is None:
-                self._fail(Failure(step.session, Problem.EVICTED, self._node.id, "the session was closed"))
-            elif lost := next((hop.peer for hop in session.route if hop.peer not in self._attached), None):
-                self._fail(Failure(step.session, Problem.FAULT, lost, "its link is down"))
+        def is_served(hop: Hop) -> bool:
+            record = answering[hop.peer].record if hop.peer in answering else None
+            return record is not None and record.start <= hop.start and hop.end <= record.end
+
+        gone = {hop.peer for hop in session.route if not is_served(hop)}
+        unwanted = gone | session.suspects | (session.peers - self.roster.available.keys())
+
+        def find(lost: list[Hop], after: str | None, before: str | None) -> Route | None:
+            former = self.roster.members.get(lost[0].peer)
+            need = Need(self._sessions[session], max_tokens, self._width, former.record.precision if former else None)
+            others = {peer: one for peer, one in self._candidates().items() if peer not in unwanted}
+            return choose_route(range(lost[0].start, lost[-1].end), others, need, after, before)
+
+        if unwanted:
+            self._tell(session, session.reroute(unwanted, find), Close)
+        return [hop.blocks for hop in session.route if not is_served(hop)]
+
+    def rest(self, session: Session) -> None:
+        """Let the servers evict the session, until its next step."""
+        self._tell(session, session.route, Idle)
+
+    def close(self, session: Session) -> None:
+        """Free the session on every hop, and drop its queued step there."""
+        del self._sessions[session]
+        self._tell(session, session.route, Close)
+        self._settle(session.id, Problem.EVICTED, self._node.id, "the session was closed")
+
+    def is_shared(self, peers: set[str]) -> bool:
+        """Whether other gateways have sessions on any of these servers."""
+        return any(m.status and m.status.caches_of_others for p, m in self.roster.members.items() if p in peers)
+
+    async def lap(self, steps: dict[Session, Step], hidden: Tensor) -> list[Outcome]:
+        """Send steps round, one frame for each first hop. `hidden` holds their rows one after another."""
+        outcomes: list[asyncio.Future[Outcome]] = []
+        batches: defaultdict[str, dict[Step, Tensor]] = defaultdict(dict)
+        answering = self.roster.answering
+        for (session, step), rows in zip(
+            steps.items(), hidden.split_with_sizes([s.rows for s in steps.values()]), strict=True
+        ):
+            outcomes.append(asyncio.get_running_loop().create_future())
+            self._in_flight[session.id] = (step, outcomes[-1])
+            if session not in self._sessions:
+                self._settle(session.id, Problem.EVICTED, self._node.id, "the session was closed")
+            elif lost := next((hop.peer for hop in step.route if hop.peer not in answering), None):
+                self._settle(session.id, Problem.CUT, lost, "its link is down")
             else:
-                batches[session.route][step] = rows
-        for route, batch in batches.items():
-            self._send(route[0].peer, Batch(self._node.id, route, list(batch)), list(batch.values()))
+                self._sessions[session] = max(self._sessions[session], step.end)
+                batches[step.route[0].peer][step] = rows
+        for peer, batch in batches.items():
+            ahead = {hop.peer for step in batch if step.start == 0 for hop in step.route[1:]}
+            contacts = {other: answering[other].record.contact for other in ahead}
+            self.roster.send(peer, Batch(self._fingerprint, list(batch), contacts), list(batch.values()))
         await asyncio.wait(outcomes, timeout=LAP_S)
-        for step, outcome in zip(steps, outcomes, strict=True):
+        for step, outcome in zip(steps.values(), outcomes, strict=True):
             if not outcome.done():
-                first = self._sessions[step.session].route[0].peer
-                self._fail(Failure(step.session, Problem.FAULT, first, f"its route gave no answer in {LAP_S} s"))
+                self._settle(step.session, Problem.FAULT, step.route[0].peer, f"its route gave no answer in {LAP_S} s")
         return [outcome.result() for outcome in outcomes]
+
+    def caches_on(self, peer: str) -> list[CacheId]:
+        return [session.cache(hop) for session in self._sessions for hop in session.route if hop.peer == peer]
+
+    def on_change(self) -> None:
+        self.changed.set()
 
     def on_message(self, link: Link, message: Message, payload: bytearray) -> None:
         match message:
-            case Answers(steps):
-                for step, rows in zip(steps, decode_rows(payload, [s.keep for s in steps], self._width), strict=True):
-                    if outcome := self._in_flight.get(step.session, {}).pop(step, None):
-                        outcome.set_result(rows)
-            case Failure():
-                self._fail(message)
-            case Load():
-                self._attached.add(link.peer)
+            case Answers(answers):
+                for answer, rows in zip(
+                    answers, decode_rows(payload, [a.keep for a in answers], self._width), strict=True
+                ):
+                    if step := self._awaited(answer.session, answer.serial):
+                        if answer.keep != step.keep:
+                            raise ProtocolError("it sent other rows than were asked for")
+                        self._in_flight.pop(step.session)[1].set_result(rows)
+            case Failure(session, serial, problem, peer, detail):
+                if self._awaited(session, serial):
+                    self._settle(session, problem, peer, detail)
+            case LinkLost(sender, receiver, at_fault, detail):
+                problem, peer = (Problem.FAULT, sender) if at_fault else (Problem.CUT, receiver)
+                for step, _ in list(self._in_flight.values()):
+                    if (sender, receiver) in pairwise(hop.peer for hop in step.route):
+                        self._settle(step.session, problem, peer, detail)
             case _:
                 raise ProtocolError(f"a gateway takes no {type(message).__name__}")
 
     def on_close(self, link: Link) -> None:
-        del self._links[link.peer]
-        if link.peer in self._attached:
-            self._attached.remove(link.peer)
-            log.warning("Lost server %s: %s.", link.peer, link.closed_because)
-        for session in self._sessions.values():
-            if any(hop.peer == link.peer for hop in session.route):
-                self._fail(Failure(session.id, Problem.FAULT, link.peer, str(link.closed_because)))
+        problem = Problem.FAULT if link.broke_protocol else Problem.CUT
+        for step, _ in list(self._in_flight.values()):
+            if any(hop.peer == link.peer for hop in step.route):
+                self._settle(step.session, problem, link.peer, str(link.closed_because))
 
-    def _send(self, peer: str, message: Message, rows: Sequence[Tensor] = ()) -> None:
-        if link := self._links.get(peer):
-            link.send(message, rows)
+    def _candidates(self) -> dict[str, Candidate]:
+        # Our own sessions are counted here, since a server's report of them is up to a second old.
+        caches: Counter[str] = Counter()
+        pages: Counter[str] = Counter()
+        for session, tokens in self._sessions.items():
+            for hop in session.route:
+                caches[hop.peer] += 1
+                pages[hop.peer] += tokens // PAGE_TOKENS + 2  # With a page to grow into.
+        now = time.monotonic()
+        return {
+            peer: Candidate(
+                member.record,
+                member.link.speed or UNMEASURED,
+                status.neighbours,
+                status.caches_of_others + caches[peer],
+                member.record.cache_tokens // PAGE_TOKENS - status.pages_of_others - pages[peer],
+                self.roster.health.avoids(peer, now),
+            )
+            for peer, member in self.roster.available.items()
+            if (status := member.status)
+        }
 
-    def _fail(self, failure: Failure) -> None:
-        for outcome in self._in_flight.pop(failure.session, {}).values():
-            outcome.set_result(failure)
+    def _awaited(self, session: bytes, serial: int) -> Step | None:
+        step = self._in_flight[session][0] if session in self._in_flight else None
+        return step if step and step.serial == serial else None
+
+    def _settle(self, session: bytes, problem: Problem, peer: str, detail: str) -> None:
+        if session in self._in_flight:
+            step, outcome = self._in_flight.pop(session)
+            outcome.set_result(Failure(session, step.serial, problem, peer, detail))
+            if problem in (Problem.FAULT, Problem.BAD_REQUEST):
+                self.roster.health.failed(peer, time.monotonic())
+
+    def _tell(self, session: Session, hops: Sequence[Hop], kind: type[Close | Idle]) -> None:
+        for hop in hops:
+            self.roster.send(hop.peer, kind(session.cache(hop)))

@@ -1,0 +1,38 @@
+"""How many blocks a server takes, and how much cache it keeps beside them."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from swarm_core.errors import SwarmgateError
+from swarm_core.machine import usable_memory
+from swarm_core.models.sizing import RUNTIME_BYTES, Sizes
+
+LEAST_TOKENS = 1024
+MOST_SEQUENCES = 8  # Of the useful length. More cache than this seldom fills.
+
+
+class Capacity(NamedTuple):
+    blocks: int
+    cache_bytes: int
+
+
+def device_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] * 9 // 10 if device.type == "cuda" else usable_memory()
+
+
+def capacity(
+    sizes: Sizes, memory: int, *, blocks: int | None = None, cache: int | None = None, disk: float = math.inf
+) -> Capacity:
+    """`blocks` and `cache` are the operator's, and are worked out when None."""
+    blocks = blocks or sizes.blocks_that_fit(memory, cache, disk)
+    if not blocks:
+        needed = RUNTIME_BYTES + sizes.weight_bytes(1) + (cache or sizes.useful_cache(1))
+        raise SwarmgateError(
+            f"One block and its cache need {needed / 2**30:.2f} GiB of memory, and there is {memory / 2**30:.2f}. "
+            "Raise --memory or --disk-limit, or lower --cache-size."
+        )
+    per_token = sizes.token_bytes(blocks)
+    plenty = max(MOST_SEQUENCES * sizes.useful_cache(blocks), sizes.context * per_token)
+    return Capacity(blocks, cache or max(LEAST_TOKENS * per_token, min(plenty, sizes.room_for_cache(memory, blocks))))

@@ -1,0 +1,114 @@
+"""Which blocks a server should hold. Plain functions of the records of one model's live servers.
+
+A server's speed is spread over its span, and a block's throughput is the sum of its holders' shares. The
+slowest block limits the swarm. Every move lowers one measure that all servers compute alike, so they
+can't oscillate.
+"""
+
+import statistics
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swarm_core.blocks import gaps
+from swarm_core.protocol.messages import ServerRecord, Servers, State
+
+Throughput = NDArray[np.float64]  # [blocks]
+STEEPNESS = 8  # The measure is the sum of throughput^-8: nearly the weakest block's, but it sees the second weakest.
+BALANCED = 0.9  # Nobody moves while the weakest block has this share of the mean.
+# A move must halve the measure, which is 9% more throughput. Among n servers one can do less, so 4/n will do.
+GAIN, GAIN_SHARED = 0.5, 4
+
+
+def first_span(me: str, servers: Servers) -> range:
+    """The weakest span. Servers that are choosing at once all work out the same order, so they don't pile up."""
+    typical = _typical_speed(servers)
+    load = throughput([record for record in servers.values() if record.state != State.CHOOSING], servers[me], typical)
+    for peer in sorted(peer for peer, record in servers.items() if record.state == State.CHOOSING):
+        record = servers[peer]
+        span = record.span if record.pinned else _best_span(load, record, typical)
+        if peer == me:
+            return span
+        load[span.start : span.stop] += _share(record, typical)
+    return servers[me].span
+
+
+def better_span(me: str, servers: Servers) -> range | None:
+    """Where to move, if that clearly helps and leaves no block of a working model without a server."""
+    own, typical = servers[me], _typical_speed(servers)
+    if own.pinned:
+        return None
+    others = [record for peer, record in servers.items() if peer != me and record.state != State.CHOOSING]
+    load, now = throughput(others, own, typical), throughput([*others, own], own, typical)
+    span = _best_span(load, own, typical)
+    load[span.start : span.stop] += _share(own, typical)
+    is_spare = not gaps(own.block_count, [range(own.start), range(own.end, own.block_count), *_settled(others)])
+    if not now.all():
+        if any(record.state == State.CHOOSING for record in servers.values()):
+            return None
+        if is_spare and np.count_nonzero(load) > np.count_nonzero(now):
+            return span
+        span = _closing_ranks(servers).get(me, own.span)
+        return span if span != own.span else None
+    if is_spare and now.min() < BALANCED * now.mean():
+        gain = 1 - _strain(load, now.mean()).sum() / _strain(now, now.mean()).sum()
+        return span if gain > min(GAIN, GAIN_SHARED / len(servers)) else None
+    return None
+
+
+def throughput(records: Iterable[ServerRecord], like: ServerRecord, typical: float) -> Throughput:
+    load = np.zeros(like.block_count)
+    for record in records:
+        load[record.start : record.end] += _share(record, typical)
+    return load
+
+
+def _settled(records: list[ServerRecord]) -> list[range]:
+    return [record.span for record in records if record.state == State.SERVING]
+
+
+def _typical_speed(servers: Servers) -> float:
+    """For servers that have not measured theirs yet."""
+    return statistics.median([record.speed for record in servers.values() if record.speed] or [1.0])
+
+
+def _share(record: ServerRecord, typical: float) -> float:
+    return (record.speed or typical) / len(record.span)
+
+
+def _strain(load: Throughput, scale: float) -> Throughput:
+    return np.where(load > 0, (scale / np.maximum(load, scale * 1e-12)) ** STEEPNESS, 0)
+
+
+def _best_span(load: Throughput, record: ServerRecord, typical: float) -> range:
+    """The one that covers most empty blocks, then eases the most strain, then lies nearest the record's own."""
+    length, share = len(record.span), _share(record, typical)
+    relief = np.where(load > 0, _strain(load, share) - _strain(load + share, share), 0)
+
+    def merit(start: int) -> tuple[int, float, int]:
+        window = slice(start, start + length)
+        # Rounded, so that equal windows tie whatever the order of their sums.
+        return int((load[window] == 0).sum()), float(f"{relief[window].sum():.6e}"), -abs(start - record.start)
+
+    start = max(range(len(load) - length + 1), key=merit)
+    return range(start, start + length)
+
+
+def _closing_ranks(servers: Servers) -> dict[str, range]:
+    """Spans that cover the model with each server shifted as little as it can be. Empty if shifting won't do.
+
+    For when there is room for all blocks, but the overlap is not next to the gap.
+    """
+    order = sorted(servers, key=lambda peer: (servers[peer].start, servers[peer].end, peer))
+    spans, reach = {peer: servers[peer].span for peer in order}, 0
+    for peer in order:  # Pull left to meet the one before,
+        if spans[peer].start > reach and not servers[peer].pinned:
+            spans[peer] = range(reach, reach + len(spans[peer]))
+        reach = max(reach, spans[peer].stop)
+    count = reach = servers[order[0]].block_count
+    for peer in sorted(order, key=lambda peer: spans[peer].stop)[::-1]:  # then push right to meet the one after.
+        if spans[peer].stop < reach and not servers[peer].pinned:
+            spans[peer] = range(max(0, reach - len(spans[peer])), max(reach, len(spans[peer])))
+        reach = min(reach, spans[peer].start)
+    return {} if gaps(count, spans.values()) else spans

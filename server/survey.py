@@ -1,0 +1,27 @@
+"""A server's view of the others that hold its model."""
+
+import random
+
+from swarm_core.net.node import Node
+from swarm_core.protocol.messages import VERSION, ServerRecord, Servers
+from swarm_core.routing.directory import read_directory, unreachable
+
+PROBES = 8
+
+
+class Survey:
+    """A record outlives its server by two minutes, so a few servers are also called on each time."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._silent: set[str] = set()
+
+    async def look(self, own: ServerRecord, thorough: bool = False) -> Servers:
+        others = {
+            peer: record
+            for peer, record in (await read_directory(self._node)).items()
+            if (record.fingerprint, record.protocol) == (own.fingerprint, VERSION) and peer != self._node.id
+        }
+        called = set(others) if thorough else set(random.sample(list(others), min(PROBES, len(others))))
+        self._silent = (self._silent & others.keys() - called) | await unreachable(self._node, called)
+        return {peer: record for peer, record in others.items() if peer not in self._silent} | {self._node.id: own}

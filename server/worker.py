@@ -1,0 +1,75 @@
+"""Run the scheduler's passes on the compute thread, and keep their outputs for replay."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from typing import NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from server.pages import PageTable
+from server.scheduler import RefusedError, Scheduler, Work
+from swarm_core.errors import first_line
+from swarm_core.protocol.messages import Problem, Step
+from swarm_core.runners.interface import Runner, Segment
+
+log = logging.getLogger(__name__)
+
+Outputs = list[tuple[Step, Tensor]]
+Refuse = Callable[[Step, RefusedError], None]
+
+
+class Worker:
+    def __init__(self, runner: Runner, thread: Executor) -> None:
+        self.scheduler = Scheduler(PageTable(runner.store.count, runner.store.release))
+        self._runner, self._thread = runner, thread
+        self._arrival = asyncio.Event()
+        self._passes, self._busy = 0, False
+
+    @property
+    def progress(self) -> int | None:
+        return (self._passes + self._runner.progress()) % (1 << 31) if self._busy else None
+
+    def submit(self, step: Step, rows: Tensor) -> None:
+        self.scheduler.submit(step, rows)
+        self._arrival.set()
+
+    def replay(self, step: Step) -> Tensor:
+        """Outputs that went round before, so no pass is still writing them."""
+        return self._runner.store.outputs[Segment(step.start, step.size, self.scheduler.cache_for(step).pages).slots]
+
+    async def run(self, pass_on: Callable[[Outputs], None], refuse: Refuse) -> NoReturn:
+        loop = asyncio.get_running_loop()
+        while True:
+            self._arrival.clear()
+            batch = self.scheduler.start_pass(refuse)
+            if not batch:
+                await self._arrival.wait()
+                continue
+            self._passes, self._busy = self._passes + 1, True
+            try:
+                outputs = await loop.run_in_executor(self._thread, self._compute, batch)
+            except Exception as error:
+                log.exception("A pass failed")
+                for work in batch:
+                    refuse(work.step, RefusedError(Problem.FAULT, first_line(error)))
+            else:
+                sound = []
+                for work, rows in zip(batch, outputs, strict=True):
+                    if not np.isfinite(rows.numpy()).all():
+                        refuse(work.step, RefusedError(Problem.FAULT, "its output is not finite"))
+                    elif self.scheduler.holds(work.cache):
+                        sound.append((work.step, rows))
+                pass_on(sound)
+            finally:
+                self._busy = False
+                self.scheduler.end_pass()
+
+    def _compute(self, batch: list[Work]) -> Sequence[Tensor]:
+        segments = [Segment(work.step.start, work.step.size, work.cache.pages) for work in batch]
+        hidden = self._runner.run(torch.cat([work.rows for work in batch]), segments, batch[0].cache.blocks)
+        self._runner.store.outputs.numpy()[[slot for segment in segments for slot in segment.slots]] = hidden.numpy()
+        return hidden.split_with_sizes([segment.size for segment in segments])

@@ -1,0 +1,79 @@
+"""What a node that starts a swarm keeps, so that its invite survives a restart.
+
+Each swarm is a JSON file in SWARMGATE_HOME/swarms. Format 1 has `format`, `port`, and `key` (an Ed25519
+seed) and `secret` in hex. A running node holds its file's lock, so a second one on the host takes the next.
+"""
+
+import contextlib
+import json
+import random
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from swarm_core.errors import SwarmgateError, first_line
+from swarm_core.home import home_folder, write_private
+from swarm_core.net.addresses import bind
+
+FORMAT = 1
+MAX_SWARMS = 256
+PORTS = range(20000, 32000)  # Below the ports that systems hand out, so it is likely to be free next time too.
+
+
+@dataclass(frozen=True)
+class Founder:
+    port: int
+    key: bytes = field(repr=False)
+    secret: bytes = field(repr=False)
+    is_new: bool = False
+
+
+@contextlib.contextmanager
+def founder(port: int = 0) -> Iterator[Founder]:
+    """The first stored swarm that isn't running, and that has this port if one is given. Else a new one."""
+    folder = home_folder("swarms")
+    paths = [folder / f"{number}.json" for number in range(1, MAX_SWARMS + 1)]
+    for path in sorted(paths, key=lambda path: not path.exists()):
+        with contextlib.ExitStack() as held:
+            try:
+                held.enter_context(FileLock(path.with_suffix(".lock"), timeout=0))
+            except Timeout:
+                continue
+            stored = _read(path) if path.exists() else _create(path, port or _free_port())
+            if port in (0, stored.port):
+                yield stored
+                return
+    raise SwarmgateError(f"{folder} holds {MAX_SWARMS} swarms. Delete the files of those that are no longer used.")
+
+
+def _free_port() -> int:
+    for port in random.sample(PORTS, 50):
+        with contextlib.suppress(SwarmgateError), bind("127.0.0.1", port):
+            return port
+    raise SwarmgateError("No free port was found. Give one with --port.")
+
+
+def _create(path: Path, port: int) -> Founder:
+    bind("127.0.0.1", port).close()  # A start that is bound to fail should leave no swarm behind.
+    new = Founder(port, secrets.token_bytes(32), secrets.token_bytes(32), is_new=True)
+    values = {"format": FORMAT, "port": port, "key": new.key.hex(), "secret": new.secret.hex()}
+    write_private(path, json.dumps(values, indent=2) + "\n")
+    return new
+
+
+def _read(path: Path) -> Founder:
+    try:
+        values = json.loads(path.read_bytes())
+        if values["format"] != FORMAT:
+            raise SwarmgateError(f"{path} has format {values['format']}, from a newer Swarmgate. Upgrade this one.")
+        stored = Founder(int(values["port"]), bytes.fromhex(values["key"]), bytes.fromhex(values["secret"]))
+        if len(stored.key) != 32 or len(stored.secret) != 32 or not 0 < stored.port < 65536:
+            raise ValueError("a value has the wrong size")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SwarmgateError(
+            f"Can't read {path} ({first_line(error)}). Restore it, or delete it to start a swarm with a new invite."
+        ) from error
+    return stored

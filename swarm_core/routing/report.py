@@ -1,0 +1,97 @@
+"""The state of a swarm as plain data, for `swarmgate status` and GET /swarm."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from swarm_core.blocks import format_blocks, gaps
+from swarm_core.protocol.messages import VERSION, ServerRecord, Servers, Status
+from swarm_core.routing.routes import longest_sequence
+
+
+def describe_swarm(servers: Servers, silent: set[str], statuses: Mapping[str, Status]) -> dict[str, Any]:
+    """`silent` servers are listed but don't answer. `statuses` are those that the caller has."""
+    models = []
+    for fingerprint in dict.fromkeys(record.fingerprint for record in sorted(servers.values(), key=_order)):
+        holders = sorted(
+            (item for item in servers.items() if item[1].fingerprint == fingerprint), key=lambda i: _order(i[1])
+        )
+        working = [record for peer, record in holders if record.serves and peer not in silent]
+        first = next((record for _, record in holders if record.commit), holders[0][1])
+        missing = gaps(first.block_count, (record.span for record in working))
+        models.append(
+            {
+                "id": first.model,
+                "commit": first.commit,
+                "fingerprint": fingerprint,
+                "blocks": first.block_count,
+                "complete": not missing,
+                "missing": [format_blocks(gap) for gap in missing],
+                "coverage": [sum(block in record.span for record in working) for block in range(first.block_count)],
+                "cache_tokens": longest_sequence(first.block_count, working),
+                "servers": [
+                    _describe_server(peer, record, peer in silent, statuses.get(peer), mismatch(record, servers))
+                    for peer, record in holders
+                ],
+            }
+        )
+    return {"models": models}
+
+
+def mismatch(record: ServerRecord, servers: Servers) -> str | None:
+    """Why this server can't work with most of those that have its model's name, and the cure."""
+    if record.protocol != VERSION:
+        return f"It speaks protocol {record.protocol}, not {VERSION}. Run the same Swarmgate release everywhere."
+    name = record.model.rpartition("/")[2].lower()
+    namesakes = [other for other in servers.values() if other.model.rpartition("/")[2].lower() == name]
+    counts = Counter(other.fingerprint for other in namesakes)
+    usual = max(
+        namesakes, key=lambda other: (counts[other.fingerprint], bool(other.commit), other.fingerprint), default=record
+    )
+    if usual.fingerprint == record.fingerprint:
+        return None
+    if usual.commit and record.commit and usual.model == record.model:
+        return (
+            f"It holds revision {record.commit[:8]}, not {usual.commit[:8]}. Restart it with --revision {usual.commit}."
+        )
+    source = f"{usual.model} at revision {usual.commit}" if usual.commit else "a copy of their folder"
+    return f"Its weights or config.json differ from the other servers'. Give it {source}."
+
+
+def _order(record: ServerRecord) -> tuple[str, int, int]:
+    return record.model, record.start, record.end
+
+
+def _describe_server(
+    peer: str, record: ServerRecord, silent: bool, status: Status | None, problem: str | None
+) -> dict[str, Any]:
+    state = (
+        "unreachable" if silent and record.serves else "draining" if status and status.draining else record.state.value
+    )
+    described: dict[str, Any] = {
+        "peer": peer,
+        "blocks": format_blocks(record.span),
+        "state": state,
+        "precision": record.precision,
+        "block_tokens_per_second": round(record.speed, 1) if record.speed else None,
+        "cache_tokens": record.cache_tokens,
+        "relayed": bool(record.contact.relays),
+        "problem": problem,
+        "load": None,
+    }
+    if status:
+        links = {
+            other: {
+                "delay_ms": round(link.delay_s * 1000, 2),
+                "mbit_per_second": round(link.bytes_per_s / 125e3, 1),
+                "relayed": link.relayed,
+            }
+            for other, link in status.neighbours.items()
+        }
+        described["load"] = {
+            "sessions": status.caches,
+            "pages_used": status.pages_used,
+            "tasks": status.tasks,
+            "links": links,
+        }
+    return described

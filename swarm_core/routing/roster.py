@@ -1,0 +1,115 @@
+"""A gateway's links to the servers of one model, and what it knows of each."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from swarm_core.net.link import Link, Listener
+from swarm_core.net.node import Node
+from swarm_core.protocol.messages import Attach, CacheId, Message, ServerRecord, Servers, Status
+from swarm_core.routing.health import Health
+
+log = logging.getLogger(__name__)
+
+REDIAL_S = (0.05, 0.5, 0.5, 1, 1, 2, 2, 5)
+UNLISTED_S = 60  # How long to keep dialling a server whose record can't be found, as when the DHT is cut off too.
+STUCK_REPORTS = 30  # Seconds of computing without finishing one task or layer.
+
+
+class Owner(Listener, Protocol):
+    def caches_on(self, peer: str) -> list[CacheId]: ...
+
+    def on_change(self) -> None:
+        """A server came, went, or reported."""
+
+
+@dataclass
+class Member:
+    record: ServerRecord
+    link: Link
+    listed_at: float
+    status: Status | None = None  # None unless it answers.
+    redials: int = 0
+    progress: int | None = None
+    unchanged_reports: int = 0
+
+
+class Roster:
+    def __init__(self, node: Node, fingerprint: str, owner: Owner) -> None:
+        self.members: dict[str, Member] = {}
+        self.health = Health()
+        self._node, self._fingerprint, self._owner = node, fingerprint, owner
+
+    @property
+    def answering(self) -> dict[str, Member]:
+        """A dead server's record outlives it, but its link does not."""
+        return {peer: member for peer, member in self.members.items() if member.status}
+
+    @property
+    def available(self) -> dict[str, Member]:
+        """Those that take new sessions."""
+        return {peer: member for peer, member in self.members.items() if member.status and not member.status.draining}
+
+    def meet(self, directory: Servers) -> None:
+        for peer, record in directory.items():
+            if record.fingerprint != self._fingerprint or not record.serves:
+                continue
+            self._node.streams.learn(peer, record.contact)
+            if member := self.members.get(peer):
+                member.listed_at = time.monotonic()
+                if member.status is None:
+                    member.record = record
+            else:
+                self.members[peer] = Member(record, self._dial(peer), time.monotonic())
+
+    def send(self, peer: str, message: Message, rows: Sequence[Tensor] = ()) -> None:
+        if member := self.members.get(peer):
+            member.link.send(message, rows)
+
+    def leave(self) -> None:
+        members, self.members = self.members, {}
+        for member in members.values():
+            member.link.close("the gateway is leaving")
+
+    def on_message(self, link: Link, message: Message, payload: bytearray) -> None:
+        member = self.members.get(link.peer)
+        if not isinstance(message, Status):
+            self._owner.on_message(link, message, payload)
+        elif member:
+            stuck = message.progress is not None and message.progress == member.progress
+            member.progress, member.unchanged_reports = message.progress, member.unchanged_reports + 1 if stuck else 0
+            if member.unchanged_reports >= STUCK_REPORTS:
+                link.close("its computation is stuck")
+                return
+            member.status, member.record, member.redials = message, message.record, 0
+            self._owner.on_change()
+
+    def on_close(self, link: Link) -> None:
+        member = self.members.get(link.peer)
+        if member is None:
+            return
+        if member.status and not member.status.draining:
+            log.warning("Lost server %s: %s.", link.peer, link.closed_because)
+            self.health.failed(link.peer, time.monotonic())
+        member.status = None
+        self._owner.on_close(link)
+        self._owner.on_change()
+        asyncio.get_running_loop().call_later(REDIAL_S[min(member.redials, len(REDIAL_S) - 1)], self._redial, link.peer)
+        member.redials += 1
+
+    def _redial(self, peer: str) -> None:
+        member = self.members.get(peer)
+        if member and time.monotonic() - member.listed_at > UNLISTED_S and member.redials > len(REDIAL_S):
+            del self.members[peer]
+        elif member:
+            member.link = self._dial(peer)
+
+    def _dial(self, peer: str) -> Link:
+        link = self._node.dial(peer, self)
+        link.send(Attach(self._owner.caches_on(peer)))
+        return link

@@ -1,0 +1,53 @@
+"""`swarmgate plan`: what servers with these memories would do, from the model's metadata alone."""
+
+from collections.abc import Sequence
+
+import msgspec
+from rich.console import Console
+from rich.table import Table
+
+from server.capacity import capacity
+from server.placement import first_span
+from swarm_core.blocks import format_blocks, gaps
+from swarm_core.errors import SwarmgateError
+from swarm_core.kernels.attention import PAGE_TOKENS
+from swarm_core.models.checkpoint import Checkpoint
+from swarm_core.models.sizing import RUNTIME_BYTES, measure_sizes
+from swarm_core.protocol.messages import ServerRecord, State
+from swarm_core.routing.routes import longest_sequence
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:,.2f} GiB"
+
+
+def print_plan(checkpoint: Checkpoint, memories: Sequence[int], console: Console) -> None:
+    sizes, count = measure_sizes(checkpoint), checkpoint.block_count
+    servers: dict[str, ServerRecord] = {}
+    table = Table("Machine", "Memory", "Blocks", "Download", "Cache, tokens", box=None)
+    for name, memory in ((str(number), memory) for number, memory in enumerate(memories, 1)):
+        if not sizes.blocks_that_fit(memory):
+            table.add_row(name, gib(memory), "none fit")
+            continue
+        length, cache_bytes = capacity(sizes, memory)
+        tokens = cache_bytes // sizes.token_bytes(length) // PAGE_TOKENS * PAGE_TOKENS
+        servers[name] = ServerRecord(checkpoint.name, None, "", count, 0, length, State.CHOOSING, tokens)
+        span = first_span(name, servers)
+        servers[name] = msgspec.structs.replace(servers[name], start=span.start, end=span.stop, state=State.SERVING)
+        download = sum(sizes.block_bytes[span.start : span.stop])
+        table.add_row(name, gib(memory), format_blocks(span), gib(download), f"{tokens:,}")
+
+    weights = str(checkpoint.dtype).removeprefix("torch.")
+    console.print(f"{checkpoint.name}: {count} blocks, {gib(sum(sizes.block_bytes) + sizes.ends_download)} in all.")
+    console.print(f"Precision: {weights} weights and a float32 cache, as on CPUs. A GPU's cache is {weights}.\n")
+    console.print(table)
+    gateway_memory = RUNTIME_BYTES + sizes.ends_memory
+    console.print(f"\nThe gateway downloads {gib(sizes.ends_download)} and needs {gib(gateway_memory)} of memory.")
+    if missing := gaps(count, (record.span for record in servers.values())):
+        blocks = sum(map(len, missing))
+        needed = RUNTIME_BYTES + sizes.weight_bytes(blocks) + sizes.useful_cache(blocks)
+        raise SwarmgateError(
+            f"It does not fit: blocks {format_blocks(*missing)} are left. Add a machine with {gib(needed)}."
+        )
+    context = min(sizes.context, longest_sequence(count, list(servers.values())))
+    console.print(f"It fits, with a usable context of {context:,} of the model's {sizes.context:,} tokens.")

@@ -1,0 +1,35 @@
+"""`swarmgate status`: a swarm's state, for people."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+
+def print_status(swarm: dict[str, Any], console: Console) -> None:
+    if not swarm["models"]:
+        console.print("The swarm has no servers. Start one: swarmgate serve MODEL --join INVITE")
+    for model in swarm["models"]:
+        state = "complete" if model["complete"] else f"no server holds blocks {', '.join(model['missing'])}"
+        console.print(_printable(f"{model['id']} ({model['fingerprint'][:8]}): {model['blocks']} blocks, {state}"))
+        table = Table("Server", "Blocks", "State", "Precision", "Block-tokens/s", "Cache, tokens", box=None)
+        for server in model["servers"]:
+            speed, state = server["block_tokens_per_second"], server["state"] + ", relayed" * server["relayed"]
+            cells = [
+                server["peer"][-8:],
+                server["blocks"],
+                state,
+                server["precision"],
+                f"{speed:,.0f}" if speed else "",
+            ]
+            table.add_row(*map(_printable, cells), f"{server['cache_tokens']:,}")
+        console.print(table)
+        for server in model["servers"]:
+            if server["problem"]:
+                console.print(_printable(f" {server['peer'][-8:]} does not match the rest. {server['problem']}"))
+        console.print()
+
+
+def _printable(text: str) -> str:
+    """Peers choose these names, and a terminal obeys control characters."""
+    return "".join(character if character.isprintable() else "?" for character in text)
