@@ -19,8 +19,9 @@ from swarm_core.models.sizing import RUNTIME_BYTES, ends_memory
 from swarm_core.net.node import Node
 from swarm_core.progress import Progress
 from swarm_core.protocol.messages import Servers
-from swarm_core.routing.directory import commit_in_use, read_directory
+from swarm_core.routing.directory import read_directory
 from swarm_core.routing.report import describe_swarm
+from swarm_core.routing.revisions import commit_in_use
 from swarm_core.sessions.ring import Ring
 
 log = logging.getLogger(__name__)

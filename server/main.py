@@ -27,8 +27,9 @@ from swarm_core.net.membership import enter_swarm, invitation
 from swarm_core.net.node import Node
 from swarm_core.progress import Progress
 from swarm_core.protocol.messages import ServerRecord, State
-from swarm_core.routing.directory import Listing, open_as_in_swarm, read_directory
+from swarm_core.routing.directory import Listing, read_directory
 from swarm_core.routing.report import mismatch
+from swarm_core.routing.revisions import open_as_in_swarm
 from swarm_core.runners.interface import Hardware, Runner
 from swarm_core.runners.loading import arithmetic, choose_device, choose_runner, measure_speed
 from swarm_core.tasks import first_to_end

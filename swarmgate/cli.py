@@ -5,6 +5,7 @@ torch and hivemind take seconds to import, so commands import them only once the
 
 import argparse
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -49,6 +50,7 @@ def main() -> NoReturn:
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     raise_open_file_limit()
+    gc.set_threshold(50_000)  # At the default, collections take a sixth of the time that the imports do.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     try:
         work = members.run_member() if sys.argv[1:] == [members.ARGUMENT] else _parse()

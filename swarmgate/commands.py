@@ -46,7 +46,8 @@ async def gateway(settings: GatewaySettings) -> None:
     from gateway.catalog import Catalog
     from gateway.main import http_url, run_gateway
     from swarm_core.net.node import join_swarm
-    from swarm_core.routing.directory import open_as_in_swarm, read_directory
+    from swarm_core.routing.directory import read_directory
+    from swarm_core.routing.revisions import open_as_in_swarm
 
     async with join_swarm(invite, None) as node:
         servers = await read_directory(node)
@@ -66,7 +67,7 @@ async def up(settings: UpSettings) -> None:
         from gateway.main import run_gateway
         from swarm_core.net.membership import enter_swarm
         from swarm_core.net.node import join_swarm
-        from swarm_core.routing.directory import open_as_in_swarm
+        from swarm_core.routing.revisions import open_as_in_swarm
 
         checkpoint = await open_as_in_swarm({}, settings.model, settings.revision, settings.disk_limit)
         count = settings.servers or min(DEFAULT_SERVERS, checkpoint.block_count)
@@ -88,7 +89,7 @@ async def up(settings: UpSettings) -> None:
 
 
 async def plan(settings: PlanSettings) -> None:
-    from swarm_core.routing.directory import open_as_in_swarm
+    from swarm_core.routing.revisions import open_as_in_swarm
     from swarmgate.plan import print_plan
 
     checkpoint = await open_as_in_swarm({}, settings.model, settings.revision)

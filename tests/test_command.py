@@ -49,7 +49,6 @@ def error_of(*arguments, **options):
     [
         ("up our/typo --port 0", "No folder or hub model is called our/typo"),
         ("up gated/tiny --port 0", "HF_TOKEN"),
-        ("plan our/tiny --memory 1MB", "does not fit: blocks 0:4"),
         ("plan our/tiny --memory 1GiB,much", "Bad --memory"),
         ("serve our/tiny --new-swarm --memory 1MB", "Raise --memory"),
         ("serve our/tiny --new-swarm --blocks 0:1 --num-blocks 2", "not both"),
@@ -203,6 +202,12 @@ def test_plan_shows_spans_precision_downloads_and_context(hub):
         assert plan.process.wait(120) == 0
         for words in ("bfloat16", " 0:2 ", " 2:4 ", "none fit", "Download", "usable context of 4,096"):
             assert words in plan.output
+
+
+def test_plan_fails_when_the_model_does_not_fit(hub):
+    with Command("plan", "our/tiny", "--memory", "1MB", env=hub) as plan:
+        assert plan.process.wait(120) == 1
+        assert "does not fit: blocks 0:4" in plan.output
 
 
 def test_a_node_raises_its_open_file_limit():

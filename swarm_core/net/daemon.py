@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from functools import partial
 from tempfile import NamedTemporaryFile
+from types import SimpleNamespace
 from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from hivemind.p2p import P2P, P2PDaemonError, PeerID
+from hivemind.p2p import P2P, P2PDaemonError, PeerID, p2p_daemon
 from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
 from hivemind.utils.multiaddr import Multiaddr
 
@@ -15,6 +17,12 @@ from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.net.handshake import Stream
 
 START_S, CALL_S, STOP_S = 45, 10, 5
+
+# Ctrl-C goes to a whole process group, and would end the daemon under a server that is still draining. hivemind has
+# no option for a group of its own, so its module gets an asyncio that starts processes that way.
+_start_apart = partial(asyncio.create_subprocess_exec, start_new_session=True)
+_subprocess = SimpleNamespace(**vars(asyncio.subprocess) | {"create_subprocess_exec": _start_apart})
+p2p_daemon.asyncio = SimpleNamespace(**vars(asyncio) | {"subprocess": _subprocess})
 
 
 class Daemon:

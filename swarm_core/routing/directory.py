@@ -10,8 +10,6 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from swarm_core.errors import SwarmgateError
-from swarm_core.models.checkpoint import Checkpoint, as_folder, open_checkpoint
 from swarm_core.net.node import Node
 from swarm_core.net.streams import STREAM_ERRORS
 from swarm_core.protocol.messages import ServerRecord, Servers, State
@@ -20,7 +18,6 @@ log = logging.getLogger(__name__)
 
 KEY = "swarmgate/servers"
 REFRESH_S, CHECK_S = 20, 1
-HUB_S = 120
 
 
 class Listing:
@@ -79,20 +76,3 @@ async def unreachable(node: Node, peers: Iterable[str]) -> set[str]:
 
     asked = list(peers)
     return set(itertools.compress(asked, await asyncio.gather(*map(fails, asked))))
-
-
-def commit_in_use(servers: Servers, model: str) -> str | None:
-    """The revision of a hub model that most of its servers hold."""
-    commits = sorted(record.commit for record in servers.values() if record.model == model and record.commit)
-    return max(commits, key=commits.count, default=None)
-
-
-async def open_as_in_swarm(
-    servers: Servers, model: str, revision: str | None = None, disk_limit: int | None = None
-) -> Checkpoint:
-    """Unless told otherwise, take a hub model at the swarm's revision, even if the hub has a newer one."""
-    revision = revision or (None if as_folder(model) else commit_in_use(servers, model))
-    try:
-        return await asyncio.wait_for(asyncio.to_thread(open_checkpoint, model, revision, disk_limit), HUB_S)
-    except TimeoutError as error:
-        raise SwarmgateError(f"The hub said nothing of {model} in {HUB_S} s. Check the connection.") from error

@@ -46,6 +46,10 @@ class Ring:
         """The best route for a new session, and whether it has room now."""
         candidates, need = self._candidates(), Need(tokens, max_tokens, self._width)
         route = choose_route(self._blocks, candidates, need)
+        # Where spans overlap, change servers where the other sessions do, or their batch would split.
+        peers = [hop.peer for hop in route or ()]
+        alike = (other.route for other in self._sessions if [hop.peer for hop in other.route] == peers)
+        route = next((other for other in alike if all(map(self._is_served, other))), route)
         return route, all(candidates[hop.peer].free_pages >= need.pages for hop in route or ())
 
     def open(self, route: Route, tokens: int) -> Session:
@@ -55,13 +59,7 @@ class Ring:
 
     def mend(self, session: Session, max_tokens: int) -> list[range]:
         """Move the session off servers that are lost, leaving or suspect. Returns the blocks left without one."""
-        answering = self.roster.answering
-
-        def is_served(hop: Hop) -> bool:
-            record = answering[hop.peer].record if hop.peer in answering else None
-            return record is not None and record.start <= hop.start and hop.end <= record.end
-
-        gone = {hop.peer for hop in session.route if not is_served(hop)}
+        gone = {hop.peer for hop in session.route if not self._is_served(hop)}
         unwanted = gone | session.suspects | (session.peers - self.roster.available.keys())
 
         def find(lost: list[Hop], after: str | None, before: str | None) -> Route | None:
@@ -72,7 +70,7 @@ class Ring:
 
         if unwanted:
             self._tell(session, session.reroute(unwanted, find), Close)
-        return [hop.blocks for hop in session.route if not is_served(hop)]
+        return [hop.blocks for hop in session.route if not self._is_served(hop)]
 
     def rest(self, session: Session) -> None:
         """Let the servers evict the session, until its next step."""
@@ -147,6 +145,10 @@ class Ring:
         for step, _ in list(self._in_flight.values()):
             if any(hop.peer == link.peer for hop in step.route):
                 self._settle(step.session, problem, link.peer, str(link.closed_because))
+
+    def _is_served(self, hop: Hop) -> bool:
+        member = self.roster.members.get(hop.peer)
+        return bool(member and member.status and member.record.start <= hop.start and hop.end <= member.record.end)
 
     def _candidates(self) -> dict[str, Candidate]:
         # Our own sessions are counted here, since a server's report of them is up to a second old.
