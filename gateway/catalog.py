@@ -4,30 +4,32 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from gateway.errors import ApiError
 from gateway.model import Model
 from gateway.settings import HttpSettings
-from swarm_core.errors import SwarmgateError
-from swarm_core.generation.engine import Engine, Limits, UnavailableError
+from swarm_core.errors import SwarmgateError, UnavailableError
+from swarm_core.generation.admission import Limits
+from swarm_core.generation.engine import Engine
 from swarm_core.kernels.team import Team
 from swarm_core.machine import usable_cores, usable_memory
-from swarm_core.models.checkpoint import Checkpoint
+from swarm_core.models.checkpoint import Checkpoint, as_folder
 from swarm_core.models.hub import HubFiles
 from swarm_core.models.sizing import RUNTIME_BYTES, ends_memory
 from swarm_core.net.node import Node
 from swarm_core.progress import Progress
 from swarm_core.protocol.messages import Servers
-from swarm_core.routing.directory import read_directory
+from swarm_core.routing.directory import follow_directory
 from swarm_core.routing.report import describe_swarm
 from swarm_core.routing.revisions import commit_in_use
+from swarm_core.sessions.pool import Pool, PoolLimits
 from swarm_core.sessions.ring import Ring
 
 log = logging.getLogger(__name__)
 
 DEFAULT_ALIASES = ("", "codegen", "copilot-codex", "fastertransformer", "py-model")  # Built into editor plugins.
-TICK_S, POLL_TICKS = 0.5, 6  # The directory is read on every tick while blocks are missing.
 RETRY_LOAD_S = 60
 
 
@@ -35,6 +37,7 @@ class Offer(NamedTuple):
     model: Model
     ring: Ring
     engine: Engine
+    pool: Pool
 
 
 class Catalog:
@@ -44,8 +47,13 @@ class Catalog:
         self, node: Node, chosen: Sequence[Checkpoint], settings: HttpSettings, memory: int | None, progress: Progress
     ) -> None:
         self.offers: dict[str, Offer] = {}  # By model id. The first is the default.
+        self.settings = settings
+        self.aliases = {
+            name.strip(): _model_id(model.strip()) for name, _, model in (one.partition("=") for one in settings.alias)
+        }
         self._node, self._chosen, self._progress = node, chosen, progress
         self._limits = Limits(settings.max_queue, settings.queue_timeout, settings.recovery_timeout)
+        self._pool_limits = PoolLimits(settings.pool_sessions, settings.pool_tokens, settings.pool_timeout)
         self._memory_left = (memory or usable_memory()) - RUNTIME_BYTES
         self._team, self._thread = Team(settings.threads or usable_cores()), ThreadPoolExecutor(1, "ends")
         self._directory: Servers = {}
@@ -57,19 +65,22 @@ class Catalog:
         return any(not offer.engine.missing_blocks for offer in self.offers.values())
 
     def find(self, name: str | None) -> Offer:
-        """By id, or by id without its owner, in any case."""
         if not self.offers:
             raise UnavailableError("The gateway has no model yet. Wait while it loads one, or start a server.")
-        if name in self.offers:
-            return self.offers[name]
-        wanted = (name or "").lower()
-        for model_id, offer in self.offers.items():
-            if wanted in (model_id.lower(), model_id.rpartition("/")[2].lower()):
-                return offer
-        if wanted in DEFAULT_ALIASES:
+        name = next((model for alias, model in self.aliases.items() if alias.lower() == (name or "").lower()), name)
+        if offer := self.offered_as(name or ""):
+            return offer
+        if (name or "").lower() in DEFAULT_ALIASES:
             return next(iter(self.offers.values()))
         message = f"The model {(name or '')[:200]!r} does not exist. This server has: {', '.join(self.offers)}."
         raise ApiError(404, "model_not_found", message, "model")
+
+    def offered_as(self, name: str) -> Offer | None:
+        """By id, or by id without its owner, in any case."""
+        for model_id, offer in self.offers.items():
+            if name.lower() in (model_id.lower(), model_id.rpartition("/")[2].lower()):
+                return self.offers.get(name, offer)
+        return None
 
     def describe(self) -> dict[str, Any]:
         members = {peer: member for offer in self.offers.values() for peer, member in offer.ring.roster.members.items()}
@@ -79,7 +90,8 @@ class Catalog:
         engines = {offer.model.fingerprint: offer.engine for offer in self.offers.values()}
         for model in swarm["models"]:
             engine = engines.get(model["fingerprint"])
-            model |= {"offered": engine is not None, "requests": engine.load if engine else None}
+            load = engine and {"running": len(engine.admission.running), "waiting": len(engine.admission.waiting)}
+            model |= {"offered": engine is not None, "requests": load}
         return swarm | {"gateway": {"peer": self._node.id, "tasks": len(asyncio.all_tasks())}}
 
     async def run(self) -> NoReturn:
@@ -87,20 +99,21 @@ class Catalog:
             async with asyncio.TaskGroup() as tasks:
                 for checkpoint in self._chosen:
                     await self._add(checkpoint, tasks)
-                while True:
-                    directory = self._directory = await read_directory(self._node)
-                    for offer in self.offers.values():
-                        offer.ring.roster.meet(directory)
-                    self._notice(directory, None if self._chosen else tasks)
-                    for _ in range(POLL_TICKS):
-                        await asyncio.sleep(TICK_S)
-                        if not self.offers or any(offer.engine.missing_blocks for offer in self.offers.values()):
-                            break
+                await follow_directory(self._node, partial(self._take_in, tasks), self._lacks_servers)
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
             for offer in self.offers.values():
                 offer.engine.stop()
+
+    def _take_in(self, tasks: asyncio.TaskGroup, directory: Servers) -> None:
+        self._directory = directory
+        for offer in self.offers.values():
+            offer.ring.roster.meet(directory)
+        self._notice(directory, None if self._chosen else tasks)
+
+    def _lacks_servers(self) -> bool:
+        return not self.offers or any(offer.engine.missing_blocks for offer in self.offers.values())
 
     def _notice(self, directory: Servers, loading: asyncio.TaskGroup | None) -> None:
         offered = {offer.model.fingerprint for offer in self.offers.values()}
@@ -136,8 +149,15 @@ class Catalog:
                     raise SwarmgateError(f"{name} has the name or the weights of {other.id}. Offer one of them.")
             if (needed := ends_memory(checkpoint)) > self._memory_left:
                 raise SwarmgateError(f"{name} needs {needed / 2**30:.2f} GiB on the gateway. Raise its --memory.")
-            model = await asyncio.to_thread(Model, checkpoint, self._team, self._progress)
+            model = await asyncio.to_thread(Model, checkpoint, self._team, self._progress, self.settings.chat_template)
             self._memory_left -= needed
             ring = Ring(self._node, fingerprint, checkpoint.block_count, model.ends.width)
-            self.offers[name] = Offer(model, ring, Engine(name, model.ends, ring, self._thread, self._limits))
+            engine = Engine(name, model.ends, ring, self._thread, self._limits)
+            self.offers[name] = Offer(model, ring, engine, Pool(self._pool_limits))
             tasks.create_task(self.offers[name].engine.run())
+
+
+def _model_id(given: str) -> str:
+    """The operator may name a model by its folder."""
+    folder = as_folder(given)
+    return folder.resolve().name if folder else given

@@ -7,7 +7,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from swarm_core.generation.engine import OverloadedError, UnavailableError
+from swarm_core.errors import OverloadedError, UnavailableError
+from swarm_core.generation.sampling import DeadEndError
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,8 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(503, "model_unavailable", str(error))
     if isinstance(error, OverloadedError):
         return ApiError(429, "overloaded", str(error))
+    if isinstance(error, DeadEndError):
+        return invalid(None, str(error))
     log.error("A request failed", exc_info=error)
     return ApiError(500, "internal_error", "The gateway failed on this request. Its log has the cause.")
 

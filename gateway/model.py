@@ -4,48 +4,68 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 from transformers import AutoTokenizer
 
+from gateway.constraints.vocabulary import Vocabulary
 from gateway.prompts.chat import ChatTemplate
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.generation.sampling import model_defaults
 from swarm_core.kernels.team import Team
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.ends import Ends
+from swarm_core.models.pooling import Pooling
 from swarm_core.progress import Progress
+
+Result = TypeVar("Result")
 
 
 class Model:
-    def __init__(self, checkpoint: Checkpoint, team: Team, progress: Progress) -> None:
+    def __init__(self, checkpoint: Checkpoint, team: Team, progress: Progress, template: str | None = None) -> None:
+        """`template` is used if the model has no chat template."""
         self.id, self.fingerprint = checkpoint.name, checkpoint.fingerprint
         self.created = int(time.time())
         folder = checkpoint.files.tokenizer_folder()
         try:
-            self.defaults = model_defaults(folder, checkpoint.config)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             # With no files to read, some tokenizer classes make an empty vocabulary and say nothing.
             if len(self.tokenizer) <= len(self.tokenizer.all_special_ids) + 1:
                 raise ValueError("it has no vocabulary")
         except Exception as error:  # Each tokenizer class fails in its own way.
             raise SwarmgateError(
-                f"Can't load the tokenizer or generation config of {self.id}: {first_line(error)}. "
+                f"Can't load the tokenizer of {self.id}: {first_line(error)}. "
                 "Use a copy of the model that has tokenizer.json."
             ) from error
+        self.defaults, self.pooling = model_defaults(checkpoint), Pooling.of(folder)
         # One thread, since encoding switches the tokenizer's settings back and forth.
         self._encoding = ThreadPoolExecutor(1, "encoding")
         self.longest_token = max(map(len, self.tokenizer.get_vocab()))
+        added = self.tokenizer.added_tokens_decoder
+        self.special_tokens: dict[int, str] = {
+            number: token.content for number, token in added.items() if token.special
+        }
+        if template and not self.tokenizer.chat_template:
+            self.tokenizer.chat_template = template
+            try:
+                self.tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+            except Exception as error:  # A template is a program, and may fail in any way.
+                raise SwarmgateError(f"The --chat-template fails on a plain message: {first_line(error)}.") from error
         self.template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
+        self.ends = Ends(checkpoint, team, progress)
         # Checkpoints often list an end token in only one of these.
         listed = [
             getattr(source, "eos_token_id", None) for source in (checkpoint.config, self.defaults, self.tokenizer)
         ]
-        self.end_tokens = {
-            token for one in listed if one is not None for token in (one if isinstance(one, list) else [one])
-        }
-        self.ends = Ends(checkpoint, team, progress)
+        every = {token for one in listed if one is not None for token in (one if isinstance(one, list) else [one])}
+        self.end_tokens: set[int] = {token for token in every if 0 <= token < self.ends.vocabulary}
 
-    async def encode(self, encoder: Callable[..., list[int]], *arguments: Any) -> list[int]:
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """Ask for it first through `work`."""
+        return Vocabulary(self.tokenizer, self.ends.vocabulary, self.end_tokens)
+
+    async def work(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call a function that uses the tokenizer, off the event loop."""
-        return await asyncio.get_running_loop().run_in_executor(self._encoding, encoder, *arguments)
+        return await asyncio.get_running_loop().run_in_executor(self._encoding, function, *arguments)

@@ -1,7 +1,8 @@
 """The settings of `swarmgate gateway`."""
 
-from pydantic import ByteSize, Field
+from pydantic import ByteSize, Field, field_validator
 
+from gateway.prompts.template_file import read_template
 from swarm_core.settings import CommaSeparated, JoinSettings, Port, ThreadSettings
 
 
@@ -22,6 +23,51 @@ class HttpSettings(ThreadSettings):
 
     recovery_timeout: float = Field(30, ge=0, le=86400)
     """Seconds that a reply waits for a server to replace a lost one (default: 30)."""
+
+    pool_sessions: int = Field(256, ge=0, le=2048)
+    """How many finished requests keep their cache for the next, for each model (default: 256)."""
+
+    pool_tokens: int = Field(32768, ge=0)
+    """How many tokens those may hold together; the newest is kept whatever its size (default: 32768)."""
+
+    pool_timeout: float = Field(600, ge=0)
+    """Seconds that such a cache is kept without use (default: 600)."""
+
+    alias: CommaSeparated = []
+    """NAME=MODEL: serve requests for NAME with MODEL. May be repeated."""
+
+    chat_template: str | None = None
+    """A Jinja file, or its text, for the models that have no chat template."""
+
+    max_body_size: ByteSize = Field(ByteSize(8 << 20), gt=0)
+    """Largest request body (default: 8MiB)."""
+
+    max_nesting: int = Field(64, ge=8, le=100)
+    """Most levels of JSON in a request's field (default: 64)."""
+
+    max_choices: int = Field(128, ge=1)
+    """Largest n and best_of (default: 128)."""
+
+    max_beams: int = Field(16, ge=1, le=64)
+    """Largest num_beams (default: 16)."""
+
+    max_stops: int = Field(64, ge=0)
+    """Most stop strings in a request (default: 64)."""
+
+    max_prompts: int = Field(2048, ge=1)
+    """Most prompts in a request, each counted once for every choice, and most texts to embed (default: 2048)."""
+
+    @field_validator("alias")
+    @classmethod
+    def _check_aliases(cls, aliases: list[str]) -> list[str]:
+        if not all(all(map(str.strip, alias.partition("="))) for alias in aliases):
+            raise ValueError("write each as NAME=MODEL")
+        return aliases
+
+    @field_validator("chat_template")
+    @classmethod
+    def _read_template(cls, given: str | None) -> str | None:
+        return given if given is None else read_template(given)
 
 
 class GatewaySettings(HttpSettings, JoinSettings):

@@ -1,30 +1,58 @@
-"""Which cache pages are free. It holds no tensors."""
+"""Which cache pages are free, and how many caches hold each of the others. It holds no tensors.
 
+Forks share pages. A cache that is about to write to a shared page gets a copy of it first.
+"""
+
+from collections import Counter
 from collections.abc import Callable
 
 from swarm_core.kernels.attention import PAGE_TOKENS
 
 
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 class PageTable:
-    def __init__(self, count: int, on_free: Callable[[list[int]], None]) -> None:
-        self.count, self._on_free = count, on_free
+    def __init__(self, count: int, on_free: Callable[[list[int]], None], copy: Callable[[int, int], None]) -> None:
+        self.count, self._on_free, self._copy = count, on_free, copy
         self._free = list(reversed(range(count)))
+        self._holders: Counter[int] = Counter()
 
     @property
     def used(self) -> int:
         return self.count - len(self._free)
 
-    def resize(self, pages: list[int], tokens: int) -> bool:
-        """Grow or shrink a session's list to hold `tokens`.
+    def share(self, pages: list[int], tokens: int) -> list[int]:
+        """A fork's list, with the first `tokens` of these pages."""
+        shared = pages[: _pages_for(tokens)]
+        self._holders.update(shared)
+        return shared
+
+    def cut(self, pages: list[int], tokens: int) -> None:
+        dropped = pages[_pages_for(tokens) :]
+        del pages[_pages_for(tokens) :]
+        self._holders.subtract(dropped)
+        if freed := [page for page in dropped if not self._holders[page]]:
+            self._on_free(freed)
+            self._free += freed
+
+    def extend(self, pages: list[int], start: int, end: int) -> bool:
+        """Let a list that was cut to `start` be written up to `end`.
 
         It never waits, and changes nothing unless it succeeds, so there is no half-made allocation to lose.
         """
-        wanted = -(-tokens // PAGE_TOKENS)
-        if wanted - len(pages) > len(self._free):
+        must_copy = start % PAGE_TOKENS > 0 and self._holders[pages[-1]] > 1
+        if _pages_for(end) - len(pages) + must_copy > len(self._free):
             return False
-        pages.extend(self._free.pop() for _ in range(wanted - len(pages)))
-        if freed := pages[wanted:]:
-            del pages[wanted:]
-            self._on_free(freed)
-            self._free += freed
+        if must_copy:
+            original, pages[-1] = pages[-1], self._take()
+            self._holders[original] -= 1
+            self._copy(original, pages[-1])
+        pages.extend(self._take() for _ in range(_pages_for(end) - len(pages)))
         return True
+
+    def _take(self) -> int:
+        page = self._free.pop()
+        self._holders[page] = 1
+        return page

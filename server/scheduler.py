@@ -5,7 +5,7 @@ can't run is refused, never skipped or kept waiting for memory. Only idle caches
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -38,7 +38,7 @@ class Cache:
     key: Key
     blocks: range
     serial: int = -1
-    length: int = 0
+    length: int = 0  # Tokens that are computed, without those of a pass under way.
     pages: list[int] = field(default_factory=list)
     queue: deque["Work"] = field(default_factory=deque)
 
@@ -59,7 +59,7 @@ class Scheduler:
         self._ready: dict[Cache, None] = {}
         self._closed: dict[Key, None] = {}  # A Close comes directly, so it can overtake the step that opens.
         self._queued_tokens = 0
-        self._computing: set[Cache] = set()
+        self._computing: dict[Cache, Step] = {}
 
     @property
     def active(self) -> list[Cache]:
@@ -69,14 +69,7 @@ class Scheduler:
         return self.caches.get(cache.key) is cache
 
     def cache_for(self, step: Step) -> Cache:
-        key = Key.of(step)
-        cache = self.caches.get(key)
-        if cache is None:
-            if step.start or step.replay or key in self._closed:
-                raise RefusedError(Problem.EVICTED, "it has no such session")
-            if len(self.caches) >= MAX_CACHES and not self._evict_idle():
-                raise RefusedError(Problem.FULL, f"it has {MAX_CACHES} sessions")
-            cache = self.caches[key] = Cache(key, step.route[0].blocks)
+        cache = self.caches.get(Key.of(step)) or self._open(step)
         if cache.blocks != step.route[0].blocks:
             raise RefusedError(Problem.BAD_REQUEST, "the session was opened for other blocks")
         if step.serial <= cache.serial:
@@ -114,7 +107,7 @@ class Scheduler:
         while cache.queue:
             self._dequeue(cache)
         if cache not in self._computing:
-            self.pages.resize(cache.pages, 0)
+            self.pages.cut(cache.pages, 0)
 
     def start_pass(self, refuse: Callable[[Step, RefusedError], None]) -> list[Work]:
         """Steps for one range of blocks, with their pages: decode steps first, then prefill while there is room.
@@ -135,16 +128,33 @@ class Scheduler:
                         refuse(work.step, refusal)
                         continue
                     batch.append(work)
-                    self._computing.add(cache)
+                    self._computing[cache] = work.step
                     room -= work.step.size
         return batch
 
-    def end_pass(self) -> None:
-        """Free the caches that closed meanwhile. Until now the runner was writing to their pages."""
-        for cache in self._computing:
+    def end_pass(self, sound: Collection[Cache]) -> None:
+        """Also frees the caches that closed meanwhile. Until now the runner was writing to their pages."""
+        for cache, step in self._computing.items():
             if not self.holds(cache):
-                self.pages.resize(cache.pages, 0)
+                self.pages.cut(cache.pages, 0)
+            elif cache in sound:
+                cache.length = step.end
         self._computing.clear()
+
+    def _open(self, step: Step) -> Cache:
+        key, blocks = Key.of(step), step.route[0].blocks
+        if not step.opens or step.replay or key in self._closed:
+            raise RefusedError(Problem.EVICTED, "it has no such session")
+        if len(self.caches) >= MAX_CACHES and not self._evict_idle():
+            raise RefusedError(Problem.FULL, f"it has {MAX_CACHES} sessions")
+        cache = Cache(key, blocks)
+        if step.parent is not None:
+            parent = self.caches.get(key._replace(session=step.parent))
+            if parent is None or parent.blocks != blocks or parent.length < step.start:
+                raise RefusedError(Problem.EVICTED, "it no longer has the session to fork")
+            cache.length, cache.pages = step.start, self.pages.share(parent.pages, step.start)
+        self.caches[key] = cache
+        return cache
 
     def _dequeue(self, cache: Cache) -> Work:
         work = cache.queue.popleft()
@@ -157,15 +167,14 @@ class Scheduler:
     def _place(self, cache: Cache, step: Step) -> None:
         if step.start > cache.length:
             raise RefusedError(Problem.EVICTED, f"a step starts at {step.start}, beyond the {cache.length} cached")
-        while not self.pages.resize(cache.pages, step.end):
+        cache.length = step.start
+        self.pages.cut(cache.pages, step.start)
+        while not self.pages.extend(cache.pages, step.start, step.end):
             if not self._evict_idle():
-                cache.length = step.start
-                self.pages.resize(cache.pages, step.start)
                 raise RefusedError(Problem.FULL, "its cache is full")
-        cache.length = step.end
 
     def _evict_idle(self) -> bool:
-        victim = next((cache for cache in self._idle if not cache.queue), None)
+        victim = next((cache for cache in self._idle if not cache.queue and cache not in self._computing), None)
         if victim:
             self.evict(victim)
         return victim is not None

@@ -162,7 +162,7 @@ class Service:
             if peer == self._node.id:
                 self._take(fingerprint, steps)
                 continue
-            ahead = {hop.peer for step, _ in steps if step.start == 0 for hop in step.route[1:]}
+            ahead = {hop.peer for step, _ in steps if step.opens for hop in step.route[1:]}
             batch = Batch(
                 fingerprint, [step for step, _ in steps], {other: known[other] for other in ahead & known.keys()}
             )
@@ -193,12 +193,14 @@ class Service:
                 self._send_status(gateway)
 
     def _send_status(self, gateway: str) -> None:
-        others = [cache for cache in self._scheduler.active if cache.key.gateway != gateway]
+        active = self._scheduler.active
+        others = [cache for cache in active if cache.key.gateway != gateway]
         status = Status(
             record=self._record(),
             caches=len(self._scheduler.caches),
+            idle_caches=len(self._scheduler.caches) - len(active),
             pages_used=self._scheduler.pages.used,
-            pages_of_others=sum(len(cache.pages) for cache in others),
+            pages_of_others=len({page for cache in others for page in cache.pages}),
             caches_of_others=len(others),
             tasks=len(asyncio.all_tasks()),
             progress=self._worker.progress,

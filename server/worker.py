@@ -24,7 +24,7 @@ Refuse = Callable[[Step, RefusedError], None]
 
 class Worker:
     def __init__(self, runner: Runner, thread: Executor) -> None:
-        self.scheduler = Scheduler(PageTable(runner.store.count, runner.store.release))
+        self.scheduler = Scheduler(PageTable(runner.store.count, runner.store.release, runner.store.copy))
         self._runner, self._thread = runner, thread
         self._arrival = asyncio.Event()
         self._passes, self._busy = 0, False
@@ -50,6 +50,7 @@ class Worker:
                 await self._arrival.wait()
                 continue
             self._passes, self._busy = self._passes + 1, True
+            sound: dict[Work, Tensor] = {}
             try:
                 outputs = await loop.run_in_executor(self._thread, self._compute, batch)
             except Exception as error:
@@ -57,16 +58,15 @@ class Worker:
                 for work in batch:
                     refuse(work.step, RefusedError(Problem.FAULT, first_line(error)))
             else:
-                sound = []
                 for work, rows in zip(batch, outputs, strict=True):
                     if not np.isfinite(rows.numpy()).all():
                         refuse(work.step, RefusedError(Problem.FAULT, "its output is not finite"))
                     elif self.scheduler.holds(work.cache):
-                        sound.append((work.step, rows))
-                pass_on(sound)
+                        sound[work] = rows
             finally:
                 self._busy = False
-                self.scheduler.end_pass()
+                self.scheduler.end_pass({work.cache for work in sound})
+            pass_on([(work.step, rows) for work, rows in sound.items()])
 
     def _compute(self, batch: list[Work]) -> Sequence[Tensor]:
         segments = [Segment(work.step.start, work.step.size, work.cache.pages) for work in batch]

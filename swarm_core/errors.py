@@ -1,8 +1,16 @@
-"""The base of every error whose message is written for the user."""
+"""Errors whose messages are written for the user."""
 
 
 class SwarmgateError(Exception):
     """Names a cause and a cure. Commands print it without a traceback."""
+
+
+class UnavailableError(SwarmgateError):
+    """The swarm can't serve the model now."""
+
+
+class OverloadedError(SwarmgateError):
+    """The swarm has no room for the request now."""
 
 
 def first_line(error: BaseException) -> str:

@@ -61,3 +61,16 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv("SWARMGATE_HOME", str(tmp_path / "home"))
         yield server
         server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    from tests.site import Site
+    from tests.templates import marked_tokenizer
+    from tests.tiny import save_model
+
+    folder, tokenizer = tmp_path_factory.mktemp("site") / "tiny", marked_tokenizer()
+    tokenizer.save_pretrained(folder)
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 4096, "eos_token_id": tokenizer.eos_token_id}
+    with Site(save_model(folder, sizes=sizes), alias=["gpt-4o=tiny"]) as running:
+        yield running

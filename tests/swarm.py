@@ -11,8 +11,10 @@ from transformers import GenerationConfig
 
 from server.service import Service
 from server.worker import Worker
-from swarm_core.generation.engine import Engine, Limits
-from swarm_core.generation.sampling import Sampler, sampling_config
+from swarm_core.generation.admission import Limits
+from swarm_core.generation.engine import Engine
+from swarm_core.generation.jobs import Tenant
+from swarm_core.generation.sampling import Sampler, Sampling, sampling_config
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.kernels.team import Team
 from swarm_core.models.ends import Ends
@@ -22,9 +24,11 @@ from swarm_core.net.node import join_swarm
 from swarm_core.protocol.messages import ServerRecord, Status
 from swarm_core.runners.fused import FusedRunner
 from swarm_core.runners.interface import Hardware
+from swarm_core.sessions.pool import Pool, PoolLimits
 from swarm_core.sessions.ring import Ring
 
 LOOPBACK = Listening()
+NO_POOL = PoolLimits(sessions=0)
 
 
 async def until(condition, seconds=60):
@@ -76,9 +80,9 @@ class WatchedRunner(FusedRunner):
 class Server:
     def __init__(self, node, checkpoint, span, pages, speed):
         self.node = node
-        self.runner = WatchedRunner(checkpoint, span, Hardware(torch.device("cpu"), torch.float32, Team(1), 16 << 20))
+        self.runner = WatchedRunner(checkpoint, span, Hardware(torch.device("cpu"), torch.float32, Team(1), 32 << 20))
         self.worker = Worker(self.runner, ThreadPoolExecutor(1))
-        self.worker.scheduler.pages.__init__(pages, self.runner.store.release)
+        self.worker.scheduler.pages.__init__(pages, self.runner.store.release, self.runner.store.copy)
         self._fields = ("m", None, checkpoint.fingerprint, checkpoint.block_count, span.start, span.stop)
         self._options = {"cache_tokens": pages * PAGE_TOKENS, "speed": speed}
         self.service = Service(node, checkpoint, self.worker, self.record)
@@ -95,7 +99,8 @@ class Server:
 
 
 class Gateway:
-    def __init__(self, node, checkpoint, limits):
+    def __init__(self, node, checkpoint, limits, pool):
+        self.pool = Pool(pool)
         self.node, self.ends = node, Ends(checkpoint, Team(1))
         self.ring = Ring(node, checkpoint.fingerprint, checkpoint.block_count, self.ends.width)
         self.engine = Engine("m", self.ends, self.ring, ThreadPoolExecutor(1), limits)
@@ -104,14 +109,16 @@ class Gateway:
         self.ring.roster.meet({server.node.id: server.record() for server in servers})
         await until(lambda: {server.node.id for server in servers} <= self.ring.roster.answering.keys())
 
-    def stream(self, tokens, count, sampler=None):
-        greedy = sampling_config(GenerationConfig(), 0, None)
-        return self.engine.generate(tokens, count, sampler or Sampler(self.ends.model, greedy, len(tokens), None), ())
+    def stream(self, tokens, count, processors=(), owner="", typing=False):
+        greedy = sampling_config(GenerationConfig(), {"temperature": 0, "max_new_tokens": count})
+        sampler = Sampler(self.ends.model, Sampling(greedy, processors), len(tokens), None)
+        return self.engine.generate(tokens, sampler, Tenant(self.pool, owner, typing), first=True)
 
-    async def generate(self, *arguments, after=0, then=None):
+    async def generate(self, *arguments, after=0, then=None, **options):
         """Calls `then` once `after` tokens have come."""
         reply = []
-        async for token in self.stream(*arguments):
+        async for token in self.stream(*arguments, **options):
+            self.cached = token.cached
             reply.append(token.id)
             if len(reply) == after:
                 then()
@@ -125,6 +132,7 @@ class Swarm(contextlib.AsyncExitStack):
 
     def background(self, coroutine):
         task = asyncio.create_task(coroutine)
+        task.add_done_callback(lambda _: task.cancelled() or task.result())  # So that a crash is logged.
         self.push_async_callback(asyncio.wait, [task])
         self.callback(task.cancel)
         return task
@@ -141,8 +149,8 @@ class Swarm(contextlib.AsyncExitStack):
             self.callback(self.servers[-1].runner.gate.set)
         return self.servers[-len(spans) :]
 
-    async def gateway(self, **limits):
-        gateway = Gateway(await self.node(None), self.checkpoint, Limits(**limits))
+    async def gateway(self, pool=NO_POOL, **limits):
+        gateway = Gateway(await self.node(None), self.checkpoint, Limits(**limits), pool)
         self.background(gateway.engine.run())
         self.callback(gateway.engine.stop)
         await gateway.meet(self.servers)

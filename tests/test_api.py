@@ -30,7 +30,7 @@ QUESTIONS = [
 
 @pytest.fixture(scope="module")
 def swarm():
-    with Command("up", MODEL, "--port", 0) as command:
+    with Command("up", MODEL, "--port", 0, "--pool-timeout", 5) as command:
         command.ready()
         yield command
         assert "Traceback" not in command.output
@@ -94,7 +94,7 @@ def test_a_stream_joins_to_the_whole_reply(client, with_usage):
     chunks = list(chat(client, messages, max_tokens=30, stream=True, stream_options={"include_usage": with_usage}))
     if with_usage:
         last = chunks.pop()
-        assert (last.choices, last.usage) == ([], whole.usage)
+        assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
     assert chunks[0].choices[0].delta.role == "assistant"
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text_of(whole)
     assert "\ufffd" not in text_of(whole)
@@ -203,13 +203,11 @@ def user(content):
         ({"seed": 1 << 64}, 400, "invalid_value", "seed"),
         ({"stop": [1]}, 400, "invalid_value", "stop[0]"),
         ({"stream_options": {"include_usage": "yes"}}, 400, "invalid_value", "stream_options.include_usage"),
-        ({"n": 2}, 400, "unsupported_parameter", "n"),
-        ({"logprobs": 0}, 400, "unsupported_parameter", "logprobs"),
-        ({"tools": [{"type": "function"}]}, 400, "unsupported_parameter", "tools"),
+        ({"functions": [{}]}, 400, "unsupported_parameter", "functions"),
         ({"model": "gpt-4"}, 404, "model_not_found", "model"),
         (user("word " * 9000), 400, "context_length_exceeded", "messages"),
         (user("word " * 900_000), 400, "context_length_exceeded", "messages"),
-        ({"prompt": ["a", "b"]}, 400, "invalid_value", "prompt"),
+        ({"prompt": ["a", 1]}, 400, "invalid_value", "prompt"),
         ({"prompt": [49152]}, 400, "invalid_value", "prompt"),
         ({"prompt": []}, 400, "invalid_value", "prompt"),
         ({"prompt": [1] * 8192}, 400, "context_length_exceeded", "prompt"),

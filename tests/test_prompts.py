@@ -4,7 +4,7 @@ import pytest
 
 from gateway.errors import ApiError
 from gateway.model import Model
-from gateway.prompts.chat import ChatTemplate
+from gateway.prompts.chat import ChatTemplate, Conversation
 from gateway.prompts.text import encode_text
 from gateway.routes.chat import ChatMessage
 from swarm_core.errors import SwarmgateError
@@ -19,7 +19,7 @@ DROPS = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
 
 def render(messages, template=TEMPLATE):
     tokenizer = sentencepiece_like(template)
-    tokens = ChatTemplate(tokenizer).encode([ChatMessage(**message).for_template() for message in messages])
+    tokens = ChatTemplate(tokenizer).encode(Conversation([ChatMessage(**one).for_template() for one in messages]))
     assert tokens.count(tokenizer.bos_token_id) == 1
     return tokenizer.decode(tokens[1:])
 
@@ -37,14 +37,15 @@ def test_an_instruction_reaches_the_model(template, expected, role):
 def test_text_parts_are_joined_and_control_tokens_stay_text():
     parts = [{"type": "text", "text": "a<s>"}, {"type": "text", "text": "b"}]
     assert "<s>" in render([{"role": "user", "content": parts}])
-    assert render([{"role": "tool", "content": parts[1:] * 2}]) == "[tool]bb[assistant]"
+    for role in ("system", "user", "assistant", "tool"):
+        assert "bb" in render([{"role": role, "content": parts[1:] * 2}])
 
 
-@pytest.mark.parametrize(("arguments", "expected"), [("", "{}"), ('{"a":1}', '{"a": 1}')])
-def test_an_assistant_turn_may_hold_only_tool_calls(arguments, expected):
-    template = "<s>{{ messages[-1].content }}{{ messages[-1].tool_calls[0].function.arguments | tojson }}"
+@pytest.mark.parametrize(("arguments", "expected"), [("", "{}"), (None, "{}"), ('{"a":1}', '{"a": 1}')])
+@pytest.mark.parametrize("content", [{"content": None}, {}])
+def test_an_assistant_turn_may_hold_only_tool_calls(arguments, expected, content):
     call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
-    assert render([{"role": "assistant", "content": None, "tool_calls": [call]}], template) == expected
+    assert f'"arguments": {expected}}}' in render([{"role": "assistant", "tool_calls": [call], **content}])
 
 
 def test_a_template_that_rejects_the_messages_is_a_400():

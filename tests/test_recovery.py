@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from server import service
+from swarm_core.errors import UnavailableError
 from swarm_core.generation import engine
-from swarm_core.generation.engine import UnavailableError
 from swarm_core.net import link
 from swarm_core.protocol.frames import LENGTHS, encode_frame
 from swarm_core.protocol.messages import Answers, Batch

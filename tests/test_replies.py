@@ -5,9 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.replies.detokenizer import Detokenizer
-from gateway.replies.events import Finish, reply_events
+from gateway.replies.events import Finish
+from gateway.replies.parser import Layout, Parser
+from gateway.replies.reading import reply_events
 from gateway.replies.stops import StopFinder
-from swarm_core.generation.jobs import Token
+from swarm_core.generation.sampling import Score, Token
 from tests.tiny import byte_level, sentencepiece_like
 
 SENTENCEPIECE, BYTES = sentencepiece_like(), byte_level()
@@ -24,17 +26,17 @@ def test_pieces_join_to_the_text_after_any_prompt(tokenizer, text, cut):
     tokens = encode(tokenizer, text)
     while not text.startswith(before := tokenizer.decode(tokens[:cut])):
         cut -= 1  # Prompts end on a character.
-    detokenizer = Detokenizer(tokenizer, tokens[:cut])
+    detokenizer = Detokenizer(tokenizer, (), tokens[:cut])
     assert before + "".join(map(detokenizer.feed, tokens[cut:])) == text
 
 
 def test_an_indented_line_keeps_its_spaces():
-    detokenizer = Detokenizer(SENTENCEPIECE, SENTENCEPIECE.encode("x =\n"))
+    detokenizer = Detokenizer(SENTENCEPIECE, {1}, SENTENCEPIECE.encode("x =\n"))
     assert "".join(map(detokenizer.feed, SENTENCEPIECE.convert_tokens_to_ids(["▁▁", "▁", "▁a"]))) == "    a"
 
 
 def test_endless_broken_bytes_are_shown_and_text_goes_on():
-    detokenizer = Detokenizer(BYTES)
+    detokenizer = Detokenizer(BYTES, ())
     broken = "".join(map(detokenizer.feed, encode(BYTES, "é")[1:] * 200))
     assert len(broken) > 100
     assert broken + "".join(map(detokenizer.feed, encode(BYTES, "ok"))) == "\ufffd" * 200 + "ok"
@@ -51,22 +53,33 @@ def test_stop_strings_cut_at_the_same_place_under_any_split(text, stops, cuts):
         for stop in sorted(stops, key=len, reverse=True)
         if stop and text[:end].endswith(stop)
     ]
-    assert (sent + finder.held, finder.stopped) == (matches[0] if matches else text, bool(matches))
+    assert (sent + finder.flush(), finder.stopped) == (matches[0] if matches else text, bool(matches))
 
 
-async def events(ids, stops=(), finish="length"):
+async def raw_events(ids, stops=(), finish="length", score=None):
     async def tokens():
         for index, token in enumerate(ids, 1):
-            yield Token(token, finish if index == len(ids) else None)
+            yield Token(token, finish if index == len(ids) else None, score)
 
-    return [event async for event in reply_events(tokens(), Detokenizer(BYTES), stops, 5)]
+    readers = (Detokenizer(BYTES, ()), Parser(Layout()), StopFinder(stops))
+    return [event async for event in reply_events(tokens(), *readers, 5)]
+
+
+async def events(*arguments, **options):
+    raw = await raw_events(*arguments, **options)
+    return [(event.reason, event.usage.completion) if isinstance(event, Finish) else event.text for event in raw]
 
 
 async def test_a_held_tail_is_sent_once_it_cannot_match_and_a_stop_never_is():
-    assert await events(encode(BYTES, "aENxENDb"), ["END"]) == ["a", "ENx", Finish("stop", 5, 7)]
-    assert await events(encode(BYTES, "aEN"), ["END"]) == ["a", "EN", Finish("length", 5, 3)]
+    assert await events(encode(BYTES, "aENxENDb"), ["END"]) == ["a", "ENx", ("stop", 7)]
+    assert await events(encode(BYTES, "aEN"), ["END"]) == ["a", "EN", ("length", 3)]
+
+
+async def test_no_logprob_gives_away_a_stop_string():
+    *texts, _ = await raw_events(encode(BYTES, "éENxENDb"), ["END"], score=Score(-1, []))
+    assert [[token.offset for token in text.tokens] for text in texts] == [[0, 0], [1, 2, 3]]
 
 
 async def test_neither_an_end_token_nor_half_a_character_shows():
-    assert await events(encode(BYTES, "ab"), finish="end") == ["a", Finish("stop", 5, 2)]
-    assert await events(encode(BYTES, "b😀")[:-1]) == ["b", Finish("length", 5, 4)]
+    assert await events(encode(BYTES, "ab"), finish="end") == ["a", ("stop", 2)]
+    assert await events(encode(BYTES, "b😀")[:-1]) == ["b", ("length", 4)]

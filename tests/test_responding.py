@@ -1,18 +1,20 @@
 import asyncio
 import json
+from types import SimpleNamespace
 
-from gateway.replies.events import Finish
+from gateway.replies.events import Finish, Text, Usage
 from gateway.routes import responding
-from gateway.routes.chat import CHAT
-from gateway.routes.generation import GenerationBody
-from swarm_core.generation.engine import UnavailableError
+from gateway.routes.chat import Chat
+from gateway.routes.parameters import GenerationBody
+from swarm_core.errors import UnavailableError
 
 
 async def stream(events, sent):
     async def send(message):
         sent.extend([message["body"].decode()[6:]] if "body" in message else [])
 
-    await responding.Reply(CHAT, "m", GenerationBody(stream=True), events)({}, asyncio.Event().wait, send)
+    dialect = Chat(SimpleNamespace(id="m"), GenerationBody(stream=True), 1)
+    await responding.respond(dialect, events, stream=True)({}, asyncio.Event().wait, send)
 
 
 async def test_a_slow_stream_is_kept_alive_with_empty_deltas(monkeypatch):
@@ -22,7 +24,7 @@ async def test_a_slow_stream_is_kept_alive_with_empty_deltas(monkeypatch):
     async def events():
         while len(sent) < 3:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        yield Finish("stop", 1, 0)
+        yield 0, Finish("stop", Usage())
 
     await asyncio.wait_for(stream(events(), sent), 30)
     assert [json.loads(data)["choices"][0]["delta"] for data in sent[1:3]] == [{"content": ""}] * 2
@@ -31,7 +33,7 @@ async def test_a_slow_stream_is_kept_alive_with_empty_deltas(monkeypatch):
 
 async def test_a_failure_after_the_headers_is_one_error_event():
     async def events():
-        yield "line\u2028break"
+        yield 0, Text("line\u2028break")
         raise UnavailableError("No server holds blocks 1:2")
 
     await stream(events(), sent := [])

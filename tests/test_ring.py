@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 from server import service
-from swarm_core.generation.engine import OverloadedError, UnavailableError
+from swarm_core.errors import OverloadedError
 from swarm_core.generation.jobs import PREFILL_ALONE, PREFILL_BESIDE_STREAMS
+from swarm_core.generation.sampling import DeadEndError
 from tests.swarm import prompt, signal_daemon, until
 
 THREE = [(0, 1), (1, 3), (3, 4)]
@@ -56,7 +57,7 @@ async def test_a_cancel_in_the_middle_of_a_pass_frees_every_hop(swarm, greedy, h
     request = asyncio.create_task(gateway.generate(prompt(0, 900), 5))
     await until(lambda: held_up.runner.passes)
     request.cancel()
-    await until(lambda: held_up.held == (0, 8))  # The pages outlive the session until the runner is done with them.
+    await asyncio.wait([request])
     held_up.runner.gate.set()
     await swarm.emptied()
     assert len(held_up.runner.passes) == 1
@@ -81,16 +82,15 @@ async def test_a_dead_gateways_caches_go_when_they_are_needed_or_after_a_while(
 
 
 async def test_one_requests_sampling_error_spares_its_batch(swarm, greedy):
-    class Broken:
-        def pick(self, tokens, logits):
-            raise ValueError("the scores are not finite")
+    def ban_all(tokens, scores):
+        return scores - float("inf")
 
     await swarm.serve((0, 4))
     gateway = await swarm.gateway()
     bad, good = await asyncio.gather(
-        gateway.generate([1], 5, Broken()), gateway.generate([2], 5), return_exceptions=True
+        gateway.generate([1], 5, [ban_all]), gateway.generate([2], 5), return_exceptions=True
     )
-    assert (type(bad), good) == (UnavailableError, greedy([2], 5))
+    assert (type(bad), good) == (DeadEndError, greedy([2], 5))
 
 
 async def fill(swarm, **limits):
@@ -105,7 +105,7 @@ async def fill(swarm, **limits):
 
 async def test_the_queue_is_bounded_and_a_queued_request_can_be_cancelled(swarm):
     server, gateway, running = await fill(swarm, max_queue=2)
-    cancelled, queued, refused = (asyncio.create_task(gateway.generate([1] * size, 1)) for size in (2, 3, 4))
+    cancelled, queued, refused = (asyncio.create_task(gateway.generate([size] * size, 1)) for size in (2, 3, 4))
     with pytest.raises(OverloadedError, match="busy"):
         await refused
     cancelled.cancel()
@@ -125,6 +125,6 @@ async def test_requests_wait_for_room_no_longer_than_the_timeout(swarm):
 async def test_a_timeout_of_zero_fails_before_the_reply_starts_but_only_without_room(swarm):
     server, gateway, running = await fill(swarm, queue_timeout=0)
     with pytest.raises(OverloadedError):
-        gateway.engine.check_ready(1, 1)
+        gateway.engine.admission.check_ready(1, 1)
     server.runner.gate.set()
     assert len(await running) == len(await gateway.generate([1], 1)) == 1

@@ -2,7 +2,8 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from swarm_core.generation.sampling import Sampler, sampling_config
+from swarm_core.errors import UnavailableError
+from swarm_core.generation.sampling import Sampler, Sampling, sampling_config
 from tests.tiny import reference, save_model
 
 PROMPT = [5, 6, 7]
@@ -11,6 +12,11 @@ PROMPT = [5, 6, 7]
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return reference(save_model(tmp_path_factory.mktemp("model")))
+
+
+def sampler_for(model, seed=None, defaults=None, **asked):
+    asked = {name: value for name, value in asked.items() if value is not None} | {"max_new_tokens": 99}
+    return Sampler(model, Sampling(sampling_config(GenerationConfig(**defaults or {}), asked)), len(PROMPT), seed)
 
 
 @pytest.mark.parametrize(
@@ -41,21 +47,21 @@ def model(tmp_path_factory):
 def test_a_seeded_sampler_picks_what_generate_does(model, defaults, temperature, top_p, equivalent):
     torch.manual_seed(7)
     expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=20, **equivalent)[0].tolist()
-    sampler = Sampler(model, sampling_config(GenerationConfig(**defaults), temperature, top_p), len(PROMPT), seed=7)
+    sampler = sampler_for(model, 7, defaults, temperature=temperature, top_p=top_p)
     tokens = list(PROMPT)
     with torch.inference_mode():
         while len(tokens) < len(expected):
-            tokens.append(sampler.pick(tokens, model(torch.tensor([tokens])).logits[0, -1]))
+            tokens.append(sampler.pick(tokens, model(torch.tensor([tokens])).logits[0, -1]).id)
     assert tokens == expected
 
 
 def test_unseeded_samplers_differ(model):
-    samplers = [Sampler(model, sampling_config(GenerationConfig(), None, None), 3, None) for _ in range(2)]
+    samplers = [sampler_for(model) for _ in range(2)]
     first, second = ([sampler.pick(PROMPT, torch.zeros(128)) for _ in range(20)] for sampler in samplers)
     assert first != second
 
 
 def test_no_token_is_picked_from_nan(model):
-    sampler = Sampler(model, sampling_config(GenerationConfig(), 0, None), 3, None)
-    with pytest.raises(ValueError, match="not finite"):
+    sampler = sampler_for(model, temperature=0)
+    with pytest.raises(UnavailableError, match="not finite"):
         sampler.pick(PROMPT, torch.tensor([1.0, torch.nan, 2.0]))

@@ -18,7 +18,7 @@ def key(name):
 class Bench:
     def __init__(self, pages=100):
         self.freed, self.refused, self._serials = [], [], count()
-        self.scheduler = Scheduler(PageTable(pages, self.freed.extend))
+        self.scheduler = Scheduler(PageTable(pages, self.freed.extend, lambda source, target: None))
 
     def submit(self, name, start, size, blocks=(0, 4), serial=None):
         serial = next(self._serials) if serial is None else serial
@@ -29,7 +29,7 @@ class Bench:
 
     def run(self):
         batch = self.start()
-        self.scheduler.end_pass()
+        self.scheduler.end_pass([work.cache for work in batch])
         return [(work.step.session, work.step.start) for work in batch]
 
 
@@ -79,7 +79,7 @@ def test_a_close_between_allocation_and_result_frees_the_pages_after_the_pass():
     bench.start()
     bench.scheduler.close(key("a"))
     assert bench.scheduler.pages.used == 3
-    bench.scheduler.end_pass()
+    bench.scheduler.end_pass([])
     assert (bench.scheduler.pages.used, sorted(bench.freed), bench.run()) == (0, [0, 1, 2], [])
 
 
@@ -123,7 +123,7 @@ def test_no_page_is_lost_or_shared_whatever_happens(actions):
         elif action == "step":
             bench.submit(names[slot], max(0, cache.length + jump) if cache else 0, size)
         else:
-            bench.scheduler.end_pass()
+            bench.scheduler.end_pass([work.cache for work in batch])
             batch = bench.start()
             assert sum(work.step.size for work in batch) <= MAX_STEP_TOKENS
         everyone.update(bench.scheduler.caches.values())
@@ -132,5 +132,5 @@ def test_no_page_is_lost_or_shared_whatever_happens(actions):
         assert all(len(work.cache.pages) * PAGE_TOKENS >= work.step.end for work in batch)
     for name in names:
         bench.scheduler.close(key(name))
-    bench.scheduler.end_pass()
+    bench.scheduler.end_pass([])
     assert bench.scheduler.pages.used == 0

@@ -77,7 +77,7 @@ class World:
                 unwanted, lambda lost, *ends: self.find(range(lost[0].start, lost[-1].end), *ends)
             ):
                 self.caches.pop((hop.peer, hop.tag), None)
-            step = session.step(len(tokens), CHUNK)
+            step = session.step(len(tokens), CHUNK, len(tokens) - 1)
             outcome = self.send(step, number, tokens)
             if isinstance(outcome, Failure):
                 session.fail(outcome)

@@ -11,7 +11,7 @@ def refuse_oversized(characters: int, longest_token: int, context: int, param: s
 
 def reply_limit(prompt_tokens: int, asked: int | None, context: int, param: str) -> int:
     """How many tokens the reply may have. Asking for more than fit is no error."""
-    if prompt_tokens >= context:
+    if prompt_tokens + (asked != 0) > context:
         raise _too_long(str(prompt_tokens), context, param)
     return context - prompt_tokens if asked is None else min(asked, context - prompt_tokens)
 
@@ -20,6 +20,6 @@ def _too_long(tokens: str, context: int, param: str) -> ApiError:
     # LiteLLM recognizes this error by its first words.
     message = (
         f"This model's maximum context length is {context} tokens. '{param}' has {tokens} tokens, "
-        "which leaves no room for a reply. Shorten it."
+        "which leaves no room. Shorten it."
     )
     return ApiError(400, "context_length_exceeded", message, param)

@@ -4,7 +4,7 @@ A token's text depends on its neighbours: a character can span tokens, and Sente
 the start of whatever it decodes. So new tokens are decoded behind a few that were already sent.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 INCOMPLETE = "\ufffd"
@@ -13,13 +13,15 @@ MAX_WINDOW = 64
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Any, prompt: Sequence[int] = ()) -> None:
-        """Give `prompt` if the text continues it."""
-        self._tokenizer = tokenizer
-        self._keep_tail(prompt)
+    def __init__(self, tokenizer: Any, hidden: Container[int], prompt: Sequence[int] = ()) -> None:
+        """`hidden` tokens have no text. Give `prompt` if the text continues it."""
+        self._tokenizer, self._hidden = tokenizer, hidden
+        self._keep_tail([token for token in prompt[-MAX_WINDOW:] if token not in hidden])
 
     def feed(self, token: int) -> str:
         """The new text. A character's first bytes are held back, and dropped if the rest never comes."""
+        if token in self._hidden:
+            return ""
         self._window.append(token)
         text = self._decode(self._window)
         # A model that writes broken bytes for a whole window gets them shown as they are.
@@ -39,5 +41,5 @@ class Detokenizer:
         self._sent = len(self._decode(self._window))
 
     def _decode(self, tokens: Sequence[int]) -> str:
-        text: str = self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        text: str = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         return text

@@ -1,42 +1,62 @@
-"""One reply, as the stream of events that every dialect encodes."""
+"""The events of a reply, which every dialect encodes."""
 
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
-from typing import Literal, NamedTuple
+from collections.abc import AsyncGenerator
+from dataclasses import astuple, dataclass, field
+from typing import Literal
 
-from gateway.replies.detokenizer import Detokenizer
-from gateway.replies.stops import StopFinder
-from swarm_core.generation.jobs import Token
+from swarm_core.generation.sampling import Score
 
 
-class Finish(NamedTuple):
-    reason: Literal["stop", "length"]
-    prompt_tokens: int
-    completion_tokens: int
-
-    def usage(self) -> dict[str, int]:
-        return {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self.prompt_tokens + self.completion_tokens,
-        }
+@dataclass
+class Scored:
+    token: int
+    offset: int  # Of its text, in the reply's.
+    score: Score | None  # None for a prompt's first token.
+    is_end: bool = False
 
 
-Events = AsyncGenerator[str | Finish]  # Pieces of text, none empty, then one Finish.
+@dataclass
+class Text:
+    text: str
+    tokens: list[Scored] = field(default_factory=list)  # If logprobs were asked for. Then the text may be empty.
 
 
-async def reply_events(
-    tokens: AsyncGenerator[Token], detokenizer: Detokenizer, stops: Sequence[str], prompt_tokens: int
-) -> Events:
-    finder, count, ended = StopFinder(stops), 0, False
-    async with aclosing(tokens):
-        async for token in tokens:
-            count += 1
-            ended = token.finish == "end"
-            if text := "" if ended else finder.feed(detokenizer.feed(token.id)):
-                yield text
-            if finder.stopped:
-                break
-    if finder.held:
-        yield finder.held
-    yield Finish("stop" if ended or finder.stopped else "length", prompt_tokens, count)
+@dataclass
+class Reasoning:
+    text: str
+
+
+@dataclass
+class Call:
+    index: int
+    id: str
+    name: str
+
+
+@dataclass
+class Arguments:
+    text: str
+    index: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt: int = 0
+    cached: int = 0  # Of the prompt's tokens.
+    completion: int = 0
+    reasoning: int = 0  # Of the completion's tokens.
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*(own + theirs for own, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+
+@dataclass
+class Finish:
+    reason: Literal["stop", "length", "tool_calls"]
+    usage: Usage
+    mean_logprob: float = 0
+
+
+Event = Text | Reasoning | Call | Arguments | Finish
+Events = AsyncGenerator[Event]  # One choice's. They end with one Finish.
+Choices = AsyncGenerator[tuple[int, Event]]  # All of a request's, each with its choice's index.

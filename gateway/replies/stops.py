@@ -1,25 +1,39 @@
 """Cut a stream of text at its first stop string."""
 
 from collections.abc import Iterable
+from typing import Protocol
+
+
+class Cutter(Protocol):
+    stopped: bool
+
+    def feed(self, text: str) -> str:
+        """The text that is safe to send."""
+
+    def flush(self) -> str:
+        """What was held back, now that no more text follows it."""
 
 
 class StopFinder:
     def __init__(self, stops: Iterable[str]) -> None:
         self.stopped = False
-        self.held = ""  # A tail that may yet become a stop string.
+        self._held = ""  # A tail that may yet become a stop string.
         self._stops = [stop for stop in stops if stop]
 
     def feed(self, text: str) -> str:
-        """The text that is safe to send."""
-        text = self.held + text
+        text = self._held + text
         # The stop that ends first wins, so the result does not depend on how the stream is cut.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped, self.held = True, ""
+            self.stopped, self._held = True, ""
             return text[: min(found)[1]]
         safe = next((at for at in range(len(text)) if self._begins_a_stop(text[at:])), len(text))
-        self.held = text[safe:]
+        self._held = text[safe:]
         return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
 
     def _begins_a_stop(self, tail: str) -> bool:
         return any(stop.startswith(tail) for stop in self._stops)

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import pydantic_core
@@ -10,7 +11,6 @@ from starlette.requests import ClientDisconnect, Request
 
 from gateway.errors import ApiError, invalid
 
-MAX_BODY_BYTES = 8 << 20
 BODY_S = 60
 
 
@@ -30,13 +30,14 @@ Parsed = TypeVar("Parsed", bound=Body)
 
 async def read_body(request: Request, kind: type[Parsed]) -> Parsed:
     """As JSON whatever the content type says, since `curl -d` calls it a form."""
-    data = bytearray()
+    data, settings = bytearray(), request.app.state.catalog.settings
     try:
         async with asyncio.timeout(BODY_S):
             async for chunk in request.stream():
                 data += chunk
-                if len(data) > MAX_BODY_BYTES:
-                    raise ApiError(413, "body_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+                if len(data) > settings.max_body_size:
+                    message = f"The body is over the {settings.max_body_size:,} bytes of --max-body-size. Send less."
+                    raise ApiError(413, "body_too_large", message)
     except (TimeoutError, ClientDisconnect) as error:
         raise ApiError(408, "body_incomplete", f"The body did not arrive whole in {BODY_S} s.") from error
     try:
@@ -45,14 +46,38 @@ async def read_body(request: Request, kind: type[Parsed]) -> Parsed:
         raise ApiError(400, "invalid_json", f"The body is not valid JSON in UTF-8: {error}.") from error
     if not isinstance(value, dict):
         raise ApiError(400, "invalid_json", "The body must be a JSON object.")
+    for name, field in value.items():
+        if _is_deeper(field, settings.max_nesting):
+            raise invalid(
+                name[:100], f"'{name[:100]}' has more levels than the {settings.max_nesting} of --max-nesting."
+            )
+    return validated(kind, value)
+
+
+def validated(kind: type[Parsed], value: Any, path: str = "") -> Parsed:
+    """`path` is where in the body the value stands."""
     try:
         return kind.model_validate(value)
     except ValidationError as error:
-        raise _explain(error.errors(include_input=False)[0]) from error
+        raise _explain(error.errors(include_input=False)[0], path) from error
 
 
-def _explain(error: pydantic_core.ErrorDetails) -> ApiError:
-    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).removeprefix(".")
+def _is_deeper(value: Any, most: int) -> bool:
+    level = [value]
+    for _ in range(most):
+        if not level:
+            break
+        containers = (one.values() if type(one) is dict else one for one in level if type(one) in (dict, list))
+        level = [child for children in containers for child in children if type(child) in (dict, list)]
+    return any(type(one) in (dict, list) for one in level)
+
+
+def _explain(error: pydantic_core.ErrorDetails, path: str) -> ApiError:
+    # pydantic also lists the branches of unions, and marks a dictionary's keys.
+    parts = takewhile(lambda part: "[" not in str(part) and part != "bool", error["loc"])
+    param = (path + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)).removeprefix(".")[
+        :200
+    ]
     if error["type"] == "missing":
         return ApiError(400, "missing_required_parameter", f"'{param}' is required.", param)
     problem = "Input should be an object" if error["type"] == "model_type" else error["msg"]

@@ -1,48 +1,89 @@
 """POST /v1/completions."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import PlainValidator
+from pydantic import BeforeValidator, Field
 
+from gateway.errors import invalid
+from gateway.model import Model
 from gateway.prompts.fitting import refuse_oversized
-from gateway.prompts.text import encode_text
+from gateway.prompts.prompt import Prompt
+from gateway.prompts.text import Texts, encode_text
+from gateway.replies.events import Arguments, Call, Reasoning, Text
 from gateway.routes.body import read_body
-from gateway.routes.generation import GenerationBody, start_reply
-from gateway.routes.responding import Dialect, Reply
+from gateway.routes.choices import ChoiceDialect
+from gateway.routes.context import context_of
+from gateway.routes.generation import check_request, start_reply
+from gateway.routes.logprobs import completion_logprobs
+from gateway.routes.parameters import GenerationBody, check_tokens
+from gateway.routes.responding import Json, respond
 
 router = APIRouter()
 
 DEFAULT_MAX_TOKENS = 16  # As OpenAI's.
-COMPLETIONS = Dialect(
-    id_prefix="cmpl-",
-    whole_object="text_completion",
-    chunk_object="text_completion",
-    whole=lambda text: {"text": text},
-    delta=lambda text: {"text": text},
-)
 
 
-def _one_prompt(value: Any) -> Any:
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str | list):
-        value = value[0]
-    if isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value)):
-        return value
-    raise ValueError("give one prompt, as a string or a list of token ids")
+def _count_of_flag(value: Any) -> Any:
+    """Some clients send chat's boolean here."""
+    return (0 if value else None) if isinstance(value, bool) else value
 
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[str | list[int], PlainValidator(_one_prompt)]
+    prompt: Texts
+    best_of: int | None = Field(None, ge=1)
+    echo: bool = False
+    logprobs: Annotated[Annotated[int, Field(ge=0, le=20)] | None, BeforeValidator(_count_of_flag)] = None
+
+    @property
+    def candidates(self) -> int:
+        return self.best_of or self.n
+
+    @property
+    def top_scores(self) -> int | None:
+        return self.logprobs
+
+
+class Completions(ChoiceDialect):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, model: Model, body: GenerationBody, prompt_characters: Sequence[int]) -> None:
+        super().__init__(model, body, len(prompt_characters) * body.n)
+        self._prompt_characters = prompt_characters
+
+    def delta(self, index: int, event: Text | Reasoning | Call | Arguments) -> Json:
+        assert isinstance(event, Text)
+        if self.body.top_scores is None:
+            return {"text": event.text}
+        before = self._prompt_characters[index // self.body.n]
+        return {"text": event.text, "logprobs": completion_logprobs(self.model.vocabulary, event.tokens, before)}
+
+    def message(self, index: int) -> Json:
+        return self.delta(index, Text(self.choices[index].text, self.choices[index].tokens))
 
 
 @router.post("/v1/completions")
 async def complete(request: Request) -> Response:
     body = await read_body(request, CompletionBody)
-    body.refuse_unhonoured()
-    offer = request.app.state.catalog.find(body.model)
-    prompt = body.prompt
-    if isinstance(prompt, str):
-        refuse_oversized(len(prompt), offer.model.longest_token, offer.engine.context, "prompt")
-        prompt = await offer.model.encode(encode_text, offer.model.tokenizer, prompt)
-    events = start_reply(offer, body, prompt, param="prompt", default_limit=DEFAULT_MAX_TOKENS, continues=True)
-    return Reply(COMPLETIONS, offer.model.id, body, events)
+    context = context_of(request, body.model, typing=True)
+    check_request(context, body, len(body.prompt))
+    if body.candidates < body.n or (body.stream and body.candidates > body.n):
+        raise invalid("best_of", "'best_of' may not be less than 'n', nor more than 'n' in a stream.")
+    model, length = context.offer.model, context.offer.engine.context
+
+    def prepare(given: str | list[int]) -> tuple[Prompt, int]:
+        if isinstance(given, str):
+            refuse_oversized(len(given), model.longest_token, length, "prompt")
+            text, tokens = given, encode_text(model.tokenizer, given)
+        else:
+            check_tokens("prompt", given, model.ends.vocabulary)
+            shown = body.echo or body.logprobs is not None
+            text, tokens = model.tokenizer.decode(given * shown, clean_up_tokenization_spaces=False), given
+        scored = body.echo and body.logprobs is not None
+        return Prompt(tokens, "prompt", tokens, echo=text if body.echo else None, scores_echo=scored), len(text)
+
+    prompts, sizes = zip(*await model.work(lambda: list(map(prepare, body.prompt))), strict=True)
+    choices = await start_reply(context, body, prompts, DEFAULT_MAX_TOKENS)
+    return respond(Completions(model, body, sizes), choices, body.stream)

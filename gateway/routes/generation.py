@@ -1,111 +1,105 @@
-"""What the chat and completions dialects share: their parameters, and the way from token ids to events."""
+"""From a request's prompts to its events. Everything that can be checked is checked before any is made."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any
+import copy
+import random
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
-from pydantic import BeforeValidator, Field
+from transformers import LogitsProcessor
 
-from gateway.catalog import Offer
-from gateway.errors import invalid, unsupported
+from gateway.errors import invalid
 from gateway.prompts.fitting import reply_limit
-from gateway.replies.detokenizer import Detokenizer
-from gateway.replies.events import Events, reply_events
-from gateway.routes.body import Body
-from swarm_core.generation.sampling import Sampler, sampling_config
+from gateway.prompts.prompt import Prompt
+from gateway.replies.choices import keep_best, merge
+from gateway.replies.events import Choices, Events
+from gateway.replies.sources import Source
+from gateway.routes.context import Context
+from gateway.routes.parameters import GenerationBody, check_limit, check_tokens
+from swarm_core.generation.penalties import ReplyPenalties, TokenBias
+from swarm_core.generation.sampling import DeadEndError, Sampling, check_sampling, sampling_config
 
-# Fields that would change the reply and that we don't honour, with the values that ask for nothing.
-NOT_HONOURED: dict[str, list[Any]] = {
-    "n": [1],
-    "best_of": [1],
-    "echo": [False],
-    "suffix": [""],
-    "logprobs": [False],
-    "top_logprobs": [0],
-    "presence_penalty": [0],
-    "frequency_penalty": [0],
-    "logit_bias": [{}],
-    "response_format": [{"type": "text"}],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "functions": [[]],
-    "function_call": ["none", "auto"],
-    "modalities": [["text"]],
-    "audio": [],
-    "moderation": [],
-    "web_search_options": [],
-    "reasoning_effort": ["none"],
-    "verbosity": ["medium"],
-    "store": [False],
-    "chat_template_kwargs": [{}],
-    "continue_final_message": [False],
-    # transformers' names.
-    "do_sample": [],
-    "top_k": [0, -1],
-    "min_p": [0],
-    "top_h": [],
-    "typical_p": [1],
-    "epsilon_cutoff": [0],
-    "eta_cutoff": [0],
-    "repetition_penalty": [1],
-    "no_repeat_ngram_size": [0],
-    "min_new_tokens": [0],
-    "bad_words_ids": [[]],
-    "sequence_bias": [[]],
-    "suppress_tokens": [[]],
-    "begin_suppress_tokens": [[]],
-    "exponential_decay_length_penalty": [],
-    "guidance_scale": [1],
-    "watermarking_config": [],
-    "max_time": [],
-    "num_beams": [1],
-    "length_penalty": [1],
-    "early_stopping": [False],
-}
+# The fields that can ban tokens, to name in an error.
+BANNING = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "no_repeat_ngram_size", "min_new_tokens")
 
 
-class StreamOptions(Body):
-    include_usage: bool = False
+def check_request(context: Context, body: GenerationBody, prompts: int = 1, param: str = "prompt") -> None:
+    """The quick checks, which need no tokenizing."""
+    settings = context.settings
+    body.refuse_unhonoured()
+    check_limit("n", body.n, settings.max_choices, "--max-choices")
+    check_limit("best_of", body.candidates, settings.max_choices, "--max-choices")
+    check_limit("num_beams", body.num_beams or 1, settings.max_beams, "--max-beams")
+    check_limit("stop", len(body.stop), settings.max_stops, "--max-stops")
+    check_limit(param, prompts * body.candidates, max(settings.max_prompts, body.candidates), "--max-prompts")
+    body.check_token_ids(context.offer.model.ends.vocabulary)
+    if body.exponential_decay_length_penalty and not context.offer.model.end_tokens:
+        raise invalid("exponential_decay_length_penalty", "'exponential_decay_length_penalty' needs an end token.")
+    if (beams := body.num_beams or 1) > 1:
+        conflicts = {
+            "stream": body.stream,
+            "do_sample": body.do_sample,
+            "temperature": body.do_sample is None and body.temperature,
+            "guidance_scale": body.guidance_scale not in (None, 1),
+            "best_of": body.candidates > body.n,
+        }
+        if name := next((name for name, conflict in conflicts.items() if conflict), None):
+            raise invalid(
+                name, f"'{name}' can't be used with 'num_beams': beam search is neither sampled nor streamed."
+            )
+        if body.n > beams:
+            raise invalid("n", "'n' may not be more than 'num_beams'.")
 
 
-class GenerationBody(Body):
-    model: str | None = None
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    max_tokens: int | None = Field(None, ge=0)
-    max_completion_tokens: int | None = Field(None, ge=0)
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=1024)]],
-        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-    ] = Field([], max_length=64)
-    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-
-    def refuse_unhonoured(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            # `logprobs: 0` asks for something, and `logprobs: false` does not.
-            if name in NOT_HONOURED and not any(
-                value == neutral and isinstance(value, bool) == isinstance(neutral, bool)
-                for neutral in NOT_HONOURED[name]
-            ):
-                raise unsupported(name)
+async def start_reply(
+    context: Context, body: GenerationBody, prompts: Sequence[Prompt], default_limit: int | None = None
+) -> Choices:
+    """The work starts when the events are first read."""
+    offer = context.offer
+    samplings = await offer.model.work(_samplings, context, body, prompts, offer.engine.context, default_limit)
+    offer.engine.admission.check_ready(len(prompts[0].tokens), len(prompts[0].tokens) + 1)
+    choices: list[Callable[[], Events]] = []
+    for prompt, sampling in zip(prompts, samplings, strict=True):
+        source = Source(offer, context.tenant, prompt, sampling, body.stop, first=not choices)
+        choices += [partial(source.events, index, _seed(body.seed, index)) for index in range(body.candidates)]
+    return merge(choices) if body.candidates == body.n else keep_best(merge(choices), body.candidates, body.n)
 
 
-def start_reply(
-    offer: Offer, body: GenerationBody, prompt: Sequence[int], *, param: str, default_limit: int | None, continues: bool
-) -> Events:
-    """Check all that can be checked. The work starts when the events are first read.
+def _samplings(
+    context: Context, body: GenerationBody, prompts: Sequence[Prompt], length: int, default_limit: int | None
+) -> list[Sampling]:
+    model, asked, samplings = context.offer.model, body.asked(), list[Sampling]()
+    limit = next((n for n in (body.token_limit, model.defaults.max_new_tokens) if n is not None), default_limit)
+    top = 0 if body.top_scores is None and body.candidates > body.n else body.top_scores
+    if body.top_scores is not None:
+        _ = model.vocabulary
+    bias = [TokenBias({int(token): value for token, value in body.logit_bias.items()})] if body.logit_bias else []
+    shared = sampling_config(model.defaults, asked)
+    for prompt in prompts:
+        param, size = prompt.param, len(prompt.tokens)
+        if not size:
+            raise invalid(param, f"'{param}' is empty, and this model has no token to start from.")
+        check_tokens(param, prompt.tokens, model.ends.vocabulary)
+        config: Any = copy.copy(shared)
+        config.max_new_tokens = reply_limit(size, limit, length, param)
+        config.eos_token_id = sorted(model.end_tokens | prompt.end_tokens) or None
+        if config.num_beams > 1:
+            config.num_return_sequences, config.guidance_scale = body.n, None
+            if prompt.constraint:
+                raise invalid("num_beams", "'num_beams' can't be used with a schema, or with enforced tool calls.")
+        processors: list[LogitsProcessor] = [*bias]
+        if body.presence_penalty or body.frequency_penalty:
+            processors.append(ReplyPenalties(body.presence_penalty, body.frequency_penalty, size))
+        samplings.append(Sampling(config, processors, prompt.constraint, top))
+    if asked.keys() & BANNING or prompts[0].constraint:
+        try:
+            check_sampling(model.ends.model, samplings[0], prompts[0].tokens, model.ends.vocabulary)
+        except DeadEndError as error:
+            param = next((name for name in BANNING if asked.get(name)), prompts[0].param)
+            raise invalid(param, f"Invalid '{param}'. {error}") from error
+    return samplings
 
-    `param` is the field that the prompt came from, and `continues` says that the reply's text joins its text.
-    """
-    model, engine = offer.model, offer.engine
-    if not prompt:
-        raise invalid(param, f"'{param}' is empty, and this model has no token to start from.")
-    if outside := [token for token in prompt if not 0 <= token < model.ends.vocabulary]:
-        raise invalid(param, f"'{param}' has the token {outside[0]}; the model's are 0 to {model.ends.vocabulary - 1}.")
-    asked = next((n for n in (body.max_completion_tokens, body.max_tokens) if n is not None), default_limit)
-    limit = reply_limit(len(prompt), asked, engine.context, param)
-    engine.check_ready(len(prompt), limit)
-    config = sampling_config(model.defaults, body.temperature, body.top_p)
-    tokens = engine.generate(prompt, limit, Sampler(model.ends.model, config, len(prompt), body.seed), model.end_tokens)
-    return reply_events(tokens, Detokenizer(model.tokenizer, prompt if continues else ()), body.stop, len(prompt))
+
+def _seed(seed: int | None, choice: int) -> int | None:
+    """Not seed + choice, or the next seed would repeat this one's choices."""
+    return seed if seed is None or not choice else random.Random(f"{seed} {choice}").getrandbits(63)

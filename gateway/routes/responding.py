@@ -1,20 +1,17 @@
-"""Send a reply's events in OpenAI's encoding, streamed or collected. A disconnect cancels the work."""
+"""Send a reply's events in a dialect's encoding, streamed or collected. A disconnect cancels the work."""
 
 import asyncio
 import json
-import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gateway.errors import as_api_error
-from gateway.replies.events import Events, Finish
-from gateway.routes.generation import GenerationBody
+from gateway.errors import ApiError, as_api_error
+from gateway.replies.events import Choices, Event
 from swarm_core.tasks import first_to_end
 
 KEEP_ALIVE_S = 10.0
@@ -26,87 +23,98 @@ STREAM_HEADERS = [
 Json = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Dialect:
-    """How a route wraps its text."""
+class Dialect(Protocol):
+    """Encodes one reply. A message with a `type` is sent as an event of that name."""
 
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
-    whole: Callable[[str], Json]
-    delta: Callable[[str], Json]
-    opening: Json | None = None
+    def opening(self) -> Iterable[Json]: ...
+
+    def encode(self, choice: int, event: Event) -> list[Json]:
+        """Also remembers the event, for `closing` and `whole`."""
+
+    def idle(self) -> Json:
+        """A message that says nothing. SSE comments would break several clients."""
+
+    def closing(self) -> Iterable[Json | str]: ...
+
+    def failure(self, error: ApiError) -> Json: ...
+
+    def whole(self) -> Any:
+        """The reply, if it is not streamed."""
 
 
-class Reply(Response):
-    def __init__(self, dialect: Dialect, model_id: str, body: GenerationBody, events: Events) -> None:
+def compact(data: Any) -> str:
+    """ASCII only: some clients split lines at U+2028 and its like."""
+    return json.dumps(data, separators=(",", ":"))
+
+
+class Later(Response):
+    """JSON that takes a while to make."""
+
+    def __init__(self, make: Callable[[], Coroutine[Any, Any, Any]]) -> None:
         super().__init__()
-        self._dialect, self._body, self._events = dialect, body, events
-        self._head: Json = {
-            "id": dialect.id_prefix + secrets.token_hex(12),
-            "object": dialect.chunk_object if body.stream else dialect.whole_object,
-            "created": int(time.time()),
-            "model": model_id,
-        }
+        self._make = make
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
+        async def answer() -> None:
+            await Response(compact(await self._make()), media_type="application/json")(scope, receive, send)
 
-        async with aclosing(self._events):
-            await first_to_end(
-                self._stream(send) if self._body.stream else self._collect(scope, receive, send), disconnect()
-            )
+        await first_to_end(answer(), _disconnect(receive))
 
-    async def _collect(self, scope: Scope, receive: Receive, send: Send) -> None:
-        pieces: list[str] = []
-        async for event in self._events:
-            if isinstance(event, Finish):
-                reply = self._object(self._dialect.whole("".join(pieces)), event.reason)
-                await JSONResponse({**reply, "usage": event.usage()})(scope, receive, send)
-            else:
-                pieces.append(event)
+
+def respond(dialect: Dialect, choices: Choices, stream: bool) -> Response:
+    async def collect() -> Any:
+        async with aclosing(choices):
+            async for choice, event in choices:
+                dialect.encode(choice, event)
+        return dialect.whole()
+
+    return _Stream(dialect, choices) if stream else Later(collect)
+
+
+class _Stream(Response):
+    def __init__(self, dialect: Dialect, choices: Choices) -> None:
+        super().__init__()
+        self._dialect, self._choices = dialect, choices
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._choices):
+            await first_to_end(self._stream(send), _disconnect(receive))
 
     async def _stream(self, send: Send) -> None:
-        dialect, with_usage = self._dialect, self._body.stream_options.include_usage
-        quiet_since = time.monotonic()
+        dialect, quiet_since = self._dialect, time.monotonic()
 
-        async def emit(data: Json | str, more: bool = True) -> None:
+        async def emit(messages: Iterable[Json | str], more: bool = True) -> None:
             nonlocal quiet_since
-            quiet_since = time.monotonic()
-            # ASCII only: some clients split lines at U+2028 and its like.
-            text = data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
-            await send({"type": "http.response.body", "body": f"data: {text}\n\n".encode(), "more_body": more})
-
-        async def chunk(choice: Json, reason: str | None = None) -> None:
-            await emit(self._object(choice, reason) | ({"usage": None} if with_usage else {}))
+            if (text := "".join(map(_frame, messages))) or not more:
+                quiet_since = time.monotonic()
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         async def keep_alive() -> None:
-            # Empty deltas, because SSE comments break several clients.
             while True:
                 await asyncio.sleep(quiet_since + KEEP_ALIVE_S - time.monotonic())
                 if time.monotonic() - quiet_since >= KEEP_ALIVE_S:
-                    await chunk(dialect.delta(""))
+                    await emit([dialect.idle()])
 
         async def relay() -> None:
-            async for event in self._events:
-                if isinstance(event, Finish):
-                    await chunk(dialect.delta(""), event.reason)
-                    if with_usage:
-                        await emit({**self._head, "choices": [], "usage": event.usage()})
-                else:
-                    await chunk(dialect.delta(event))
+            async for choice, event in self._choices:
+                await emit(dialect.encode(choice, event))
 
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        if dialect.opening:
-            await chunk(dialect.opening)
+        await emit(dialect.opening())
         try:
             await first_to_end(relay(), keep_alive())
         except Exception as error:
-            await emit(as_api_error(error).body(), more=False)
+            await emit([dialect.failure(as_api_error(error))], more=False)
         else:
-            await emit("[DONE]", more=False)
+            await emit(dialect.closing(), more=False)
 
-    def _object(self, choice: Json, reason: str | None) -> Json:
-        return {**self._head, "choices": [{"index": 0, **choice, "logprobs": None, "finish_reason": reason}]}
+
+def _frame(message: Json | str) -> str:
+    if isinstance(message, str):
+        return f"data: {message}\n\n"
+    return (f"event: {message['type']}\n" if "type" in message else "") + f"data: {compact(message)}\n\n"
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

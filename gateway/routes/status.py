@@ -15,7 +15,9 @@ router = APIRouter()
 @router.get("/v1/models")
 async def list_models(request: Request) -> JSONResponse:
     catalog: Catalog = request.app.state.catalog
-    return JSONResponse({"object": "list", "data": [_describe(offer) for offer in catalog.offers.values()]})
+    aliased = {alias: offer for alias, model in catalog.aliases.items() if (offer := catalog.offered_as(model))}
+    models = [_describe(offer) | {"id": name} for name, offer in (catalog.offers | aliased).items()]
+    return JSONResponse({"object": "list", "data": models})
 
 
 @router.get("/v1/models/{name:path}")

@@ -1,57 +1,159 @@
 """Pick tokens as transformers' `generate()` does."""
 
 import copy
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, LogitsProcessor
 
+from swarm_core.errors import SwarmgateError, UnavailableError, first_line
+from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.internals import logits_processors
 
 MIN_TEMPERATURE = 1e-5  # Below this, dividing by it overflows, and the result would be the largest logit anyway.
+WARPERS = {"temperature", "top_p", "top_k", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
 
 
-def model_defaults(folder: Path, config: PreTrainedConfig) -> GenerationConfig:
+class DeadEndError(SwarmgateError):
+    """The request's own settings leave no token to pick."""
+
+
+class Score(NamedTuple):
+    """By the model's own logits, before any penalty, bias or temperature."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Token(NamedTuple):
+    id: int
+    # "end" is an end token, which has no text. "complete" is a token after which the constraint allows no other.
+    finish: Literal["end", "complete", "length"] | None
+    score: Score | None = None
+    cached: int = 0  # Of its prompt's tokens.
+
+
+class Constraint(Protocol):
+    """Limits which tokens may come next, for one sequence."""
+
+    def allowed(self) -> Tensor | None:
+        """Booleans, [vocabulary]. None allows all."""
+
+    def accept(self, token: int) -> bool:
+        """Whether nothing may follow this token."""
+
+    def copy(self) -> Self: ...
+
+
+@dataclass(frozen=True)
+class Sampling:
+    config: Any  # A GenerationConfig, with `max_new_tokens`, and its `eos_token_id` as a list or None.
+    processors: Sequence[LogitsProcessor] = ()  # Without state. They come after the config's, before its warpers.
+    constraint: Constraint | None = None
+    logprobs: int | None = None  # How many of the likeliest tokens to score, beside the one picked.
+
+
+def model_defaults(checkpoint: Checkpoint) -> GenerationConfig:
     """The model's own settings. Those that it leaves out stay None, so transformers' `top_k` of 50 never applies."""
-    if (folder / "generation_config.json").is_file():
-        return GenerationConfig.from_pretrained(folder)
-    return GenerationConfig.from_model_config(config)
+    if (path := checkpoint.files.document("generation_config.json")) is None:
+        return GenerationConfig.from_model_config(checkpoint.config)
+    try:
+        return GenerationConfig.from_pretrained(path.parent)
+    except (OSError, ValueError, TypeError) as error:
+        raise SwarmgateError(f"Can't read {path}: {first_line(error)}. Repair it or delete it.") from error
 
 
-def sampling_config(defaults: GenerationConfig, temperature: float | None, top_p: float | None) -> GenerationConfig:
+def sampling_config(defaults: GenerationConfig, asked: Mapping[str, Any]) -> Any:
     """The request wins over the model's defaults, which win over OpenAI's: sampling, at a temperature of 1."""
     config: Any = copy.deepcopy(defaults)
-    asked = {name: value for name, value in (("temperature", temperature), ("top_p", top_p)) if value is not None}
+    # How many sequences there are, and how long, is the request's business.
+    vars(config).update(num_beams=1, num_return_sequences=1, max_length=None, forced_eos_token_id=None)
     vars(config).update(asked)
     cold = config.temperature is not None and config.temperature < MIN_TEMPERATURE
-    config.do_sample = not cold and (bool(asked) or config.do_sample is not False)
-    # One sequence, whose length is the request's business; guidance would call the model itself.
-    config.num_beams, config.guidance_scale, config.forced_eos_token_id = 1, None, None
-    return config  # type: ignore[no-any-return]
+    wanted = asked.get("do_sample", bool(WARPERS & asked.keys()) or config.do_sample is not False)
+    config.do_sample = wanted and not cold and config.num_beams == 1
+    return config
+
+
+def score_tokens(logits: Tensor, tokens: Sequence[int], top: int) -> list[Score]:
+    """`logits` is [len(tokens), vocabulary]."""
+    if not np.isfinite(logits.numpy().max(-1)).all():
+        raise UnavailableError("The model's scores are not finite. Check its weights.")
+    logprobs = logits.log_softmax(-1)
+    values, ids = (part.tolist() for part in logprobs.topk(min(top, logits.shape[-1])))
+    return [
+        Score(float(logprobs[row, token]), list(zip(ids[row], values[row], strict=True)))
+        for row, token in enumerate(tokens)
+    ]
 
 
 class Sampler:
     """For one sequence. With a seed it draws what `torch.manual_seed(seed)` and then `generate()` would."""
 
-    def __init__(self, model: Any, config: GenerationConfig, prompt_length: int, seed: int | None) -> None:
-        self._processors = logits_processors(model, config, prompt_length)
+    def __init__(self, model: Any, sampling: Sampling, prompt_length: int, seed: int | None) -> None:
+        config = copy.copy(sampling.config)
+        # transformers' processor for guidance would call the model itself.
+        self.guidance: float | None = None if config.guidance_scale == 1 else config.guidance_scale
+        config.guidance_scale = None
+        self.max_length: int = prompt_length + config.max_new_tokens
+        self._deadline = time.monotonic() + (float("inf") if config.max_time is None else config.max_time)
+        self._end_tokens, self._logprobs = set(config.eos_token_id or ()), sampling.logprobs
+        self._constraint = sampling.constraint and sampling.constraint.copy()
+        added = [*sampling.processors, *([_Constrained(self._constraint)] if self._constraint else [])]
+        self._processors = logits_processors(model, config, prompt_length, added)
         self._random = torch.Generator() if config.do_sample else None
         if self._random and seed is None:
             self._random.seed()
         elif self._random and seed is not None:
             self._random.manual_seed(seed)
 
-    def pick(self, tokens: Sequence[int], logits: Tensor) -> int:
-        """The token after `tokens`, from `logits`, [vocabulary]."""
-        scores: Any = logits[None]
+    @torch.inference_mode()
+    def pick(self, tokens: Sequence[int], logits: Tensor, unguided: Tensor | None = None) -> Token:
+        """The token after `tokens`, from `logits`, [vocabulary]. Guidance also needs those without the prompt."""
+        if not np.isfinite(logits.numpy().max()):
+            raise UnavailableError("The model's scores are not finite. Check its weights.")
+        scores = logits[None]
+        if self.guidance is not None and unguided is not None:
+            base = unguided.log_softmax(-1)
+            scores = self.guidance * (scores.log_softmax(-1) - base) + base
+        try:
+            token = self._draw(tokens, scores)
+            complete = self._constraint is not None and self._constraint.accept(token)
+        except (ValueError, RuntimeError, IndexError, ArithmeticError) as error:
+            raise DeadEndError(f"No token can be picked under these settings: {first_line(error)}.") from error
+        score = None if self._logprobs is None else score_tokens(logits[None], [token], self._logprobs)[0]
+        if token in self._end_tokens:
+            return Token(token, "end", score)
+        spent = len(tokens) + 1 >= self.max_length or time.monotonic() > self._deadline
+        return Token(token, "complete" if complete else "length" if spent else None, score)
+
+    def _draw(self, tokens: Sequence[int], scores: Any) -> int:
         if self._processors:
-            scores = self._processors(torch.tensor([tokens]), scores)  # type: ignore[arg-type]
+            ids: Any = torch.from_numpy(np.array([tokens], np.int64))
+            for processor in self._processors:
+                scores = processor(ids, scores)
         best = int(scores.numpy().argmax())  # A NaN counts as the largest.
-        if not scores[0, best].isfinite():
-            raise ValueError("the model's scores are not finite")
-        if self._random is None:
+        if not scores[0, best] > -torch.inf:
+            raise ValueError("they ban every token, or overflow")
+        if self._random is None or scores[0, best] == torch.inf:
             return best
         return int(torch.multinomial(scores.softmax(-1), 1, generator=self._random))
+
+
+def check_sampling(model: Any, sampling: Sampling, prompt: Sequence[int], vocabulary: int) -> None:
+    """Raises DeadEndError if the settings would leave no first token, whatever the logits."""
+    Sampler(model, sampling, len(prompt), None).pick(prompt, torch.zeros(vocabulary))
+
+
+class _Constrained(LogitsProcessor):
+    def __init__(self, constraint: Constraint) -> None:
+        self._constraint = constraint
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        allowed = self._constraint.allowed()
+        return scores if allowed is None else scores.where(allowed, -torch.inf)

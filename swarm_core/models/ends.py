@@ -45,8 +45,15 @@ class Ends:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary], from the last block's output."""
+        return self._finish(self.model, hidden)
+
+    def final_states(self, hidden: Tensor) -> Tensor:
+        """What the head is given: the last block's output after the final norm."""
+        return self._finish(self.model.base_model, hidden)
+
+    def _finish(self, module: nn.Module, hidden: Tensor) -> Tensor:
         unused = torch.zeros(len(hidden), dtype=torch.long)
-        return self._skeleton.run(self.model, unused, unused, lambda *_: hidden[None])
+        return self._skeleton.run(module, unused, unused, lambda *_: hidden[None])
 
     def _look_up(self, embedding: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
         """Hand the module a float32 table of just the rows in use. It may scale them, in its table's format."""

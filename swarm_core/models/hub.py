@@ -33,6 +33,8 @@ DOCUMENTS = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
+    "additional_chat_templates/*",
+    "1_Pooling/config.json",
 ]
 CONNECTIONS = 4
 REQUEST_BYTES = 256 << 20  # Neighbouring ranges share a request up to this size, since the hub limits requests.

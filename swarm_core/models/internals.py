@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessor, LogitsProcessorList, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
@@ -64,8 +64,11 @@ def gate_experts(experts: nn.Module, gate_and_up: Tensor) -> Tensor:
     return cast(Tensor, cast(Any, experts)._apply_gate(gate_and_up))
 
 
-def logits_processors(model: GenerationMixin, config: GenerationConfig, prompt_length: int) -> LogitsProcessorList:
-    """What `generate()` would apply under this config."""
-    mixin = cast(Any, model)
+def logits_processors(
+    model: GenerationMixin, config: GenerationConfig, prompt_length: int, added: Iterable[LogitsProcessor]
+) -> LogitsProcessorList:
+    """What `generate(logits_processor=added)` would apply under this config."""
+    mixin, own = cast(Any, model), LogitsProcessorList(added)
     mixin._prepare_special_tokens(config, kwargs_has_attention_mask=True, device="cpu")
-    return cast(LogitsProcessorList, mixin._get_logits_processor(config, prompt_length, device="cpu"))
+    processors = mixin._get_logits_processor(config, prompt_length, logits_processor=own, device="cpu")
+    return cast(LogitsProcessorList, processors)

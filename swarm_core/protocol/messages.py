@@ -81,7 +81,7 @@ Route = Annotated[tuple[Hop, ...], Meta(min_length=1, max_length=256)]
 class Step(Struct, frozen=True, omit_defaults=True):
     """On each hop of `route`: cut the session's cache back to `start`, then compute `size` tokens.
 
-    A step at position 0 needs no cache, so it is what opens one.
+    A step at position 0 needs no cache, so it is what opens one. So does a fork's first.
     """
 
     gateway: Name
@@ -92,6 +92,11 @@ class Step(Struct, frozen=True, omit_defaults=True):
     keep: Rows  # How many of the last rows the gateway wants back.
     route: Route  # The hops still to go. The first is the receiver's.
     replay: bool = False  # The first hop computes nothing, and passes on the outputs that it kept.
+    parent: SessionId | None = None  # The new cache shares the first `start` tokens of this session's.
+
+    @property
+    def opens(self) -> bool:
+        return self.start == 0 or self.parent is not None
 
     @property
     def end(self) -> int:
@@ -136,6 +141,7 @@ class Status(Struct, tag=True):
 
     record: ServerRecord  # Fresher than the DHT's.
     caches: Count
+    idle_caches: Count
     pages_used: Count
     pages_of_others: Count  # Held by other gateways' sessions, and not idle.
     caches_of_others: Count

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import msgspec
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 KEY = "swarmgate/servers"
 REFRESH_S, CHECK_S = 20, 1
+TICK_S, POLL_TICKS = 0.5, 6
 
 
 class Listing:
@@ -60,6 +61,16 @@ async def read_directory(node: Node) -> Servers:
                 servers[peer] = record
                 node.streams.learn(peer, record.contact)
     return servers
+
+
+async def follow_directory(node: Node, on_read: Callable[[Servers], None], is_urgent: Callable[[], bool]) -> NoReturn:
+    """Read it every few seconds, and on every tick while that is urgent."""
+    while True:
+        on_read(await read_directory(node))
+        for _ in range(POLL_TICKS):
+            await asyncio.sleep(TICK_S)
+            if is_urgent():
+                break
 
 
 async def unreachable(node: Node, peers: Iterable[str]) -> set[str]:

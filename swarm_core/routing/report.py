@@ -89,7 +89,8 @@ def _describe_server(
             for other, link in status.neighbours.items()
         }
         described["load"] = {
-            "sessions": status.caches,
+            "sessions": status.caches - status.idle_caches,
+            "idle_sessions": status.idle_caches,
             "pages_used": status.pages_used,
             "tasks": status.tasks,
             "links": links,

@@ -1,7 +1,9 @@
 """Choose the hops for a range of blocks, by the time that a token is expected to take. No I/O."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from swarm_core.kernels.attention import PAGE_TOKENS
@@ -41,19 +43,9 @@ def choose_route(
 ) -> Route | None:
     """The quickest way from the peer `after` to the peer `before`, where None is the gateway."""
     usable = {peer: one for peer, one in candidates.items() if one.record.cache_tokens >= need.max_tokens}
-    size = need.width * 4 * (1 + need.tokens / TYPICAL_REPLY)
 
     def travel(sender: str | None, receiver: str | None) -> float:
-        if sender == receiver:
-            return 0
-        known = candidates[sender].neighbours if sender and sender in candidates else {}
-        # Between two servers that have not met, guess the way past the gateway.
-        links = (
-            [known[receiver]]
-            if receiver and receiver in known
-            else [candidates[end].link if end in candidates else UNMEASURED for end in (sender, receiver) if end]
-        )
-        return HOP_S + sum(link.delay_s + size / link.bytes_per_s + link.relayed * RELAYED_S for link in links)
+        return _travel(sender, receiver, candidates, need)
 
     # For each server that can run the block just passed: the quickest way that ends with it doing so.
     best: dict[str | None, tuple[float, tuple[Hop, ...]]] = {after: (0, ())}
@@ -75,10 +67,39 @@ def choose_route(
                     )
             if ways:
                 seconds, hops = min(ways, key=lambda way: way[0])
-                reached[peer] = (seconds + (1 + SHARING * one.sessions) / (one.record.speed or 1), hops)
+                reached[peer] = (seconds + _block_seconds(one), hops)
         best = reached
     finished = [(seconds + travel(last, before), hops) for last, (seconds, hops) in best.items()]
     return min(finished, key=lambda way: way[0])[1] if finished else None
+
+
+def request_seconds(route: Route, candidates: Mapping[str, Candidate], need: Need, uncached: int) -> float:
+    """For a typical reply, after computing this much of its prompt. Infinite if the route won't do."""
+    if any(hop.peer not in candidates or candidates[hop.peer].record.cache_tokens < need.max_tokens for hop in route):
+        return math.inf
+    peers = [None, *(hop.peer for hop in route), None]
+    travel = sum(_travel(sender, receiver, candidates, need) for sender, receiver in pairwise(peers))
+    compute = sum(len(hop.blocks) * _block_seconds(candidates[hop.peer]) for hop in route)
+    handicaps = sum(_handicap(candidates[hop.peer], need) for hop in route)
+    return (travel + compute + handicaps) * TYPICAL_REPLY + compute * uncached * SHARING
+
+
+def _travel(sender: str | None, receiver: str | None, candidates: Mapping[str, Candidate], need: Need) -> float:
+    if sender == receiver:
+        return 0
+    size = need.width * 4 * (1 + need.tokens / TYPICAL_REPLY)
+    known = candidates[sender].neighbours if sender and sender in candidates else {}
+    # Between two servers that have not met, guess the way past the gateway.
+    links = (
+        [known[receiver]]
+        if receiver and receiver in known
+        else [candidates[end].link if end in candidates else UNMEASURED for end in (sender, receiver) if end]
+    )
+    return HOP_S + sum(link.delay_s + size / link.bytes_per_s + link.relayed * RELAYED_S for link in links)
+
+
+def _block_seconds(one: Candidate) -> float:
+    return (1 + SHARING * one.sessions) / (one.record.speed or 1)
 
 
 def _handicap(one: Candidate, need: Need) -> float:

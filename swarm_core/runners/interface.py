@@ -56,6 +56,11 @@ class PageStore:
         except (OSError, OverflowError, RuntimeError) as error:
             raise SwarmgateError(f"There is no room for {hardware.cache_bytes:,} bytes. Lower --cache-size.") from error
 
+    def copy(self, source: int, target: int) -> None:
+        """Between passes only."""
+        for pages in (self.tensor, self.outputs.view(self.count, -1)):
+            pages[target] = pages[source]
+
     def release(self, pages: Sequence[int]) -> None:
         for region in self._regions:
             size = len(region.buffer) // self.count

@@ -2,12 +2,14 @@
 
 import asyncio
 import time
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from torch import Tensor
 
+from swarm_core.blocks import gaps
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.net.link import Link
 from swarm_core.net.node import Node
@@ -27,11 +29,17 @@ from swarm_core.protocol.messages import (
     Step,
 )
 from swarm_core.routing.roster import Roster
-from swarm_core.routing.routes import UNMEASURED, Candidate, Need, choose_route
-from swarm_core.sessions.session import Session
+from swarm_core.routing.routes import UNMEASURED, Candidate, Need, choose_route, longest_sequence, request_seconds
+from swarm_core.sessions.session import Session, pages_held
 
 Outcome = Tensor | Failure  # A step's kept rows, or why there are none.
 LAP_S = 600
+
+
+class Start(NamedTuple):
+    route: Route
+    cached: int
+    has_room: bool
 
 
 class Ring:
@@ -42,20 +50,37 @@ class Ring:
         self._sessions: dict[Session, int] = {}  # With the tokens that each needs room for.
         self._in_flight: dict[bytes, tuple[Step, asyncio.Future[Outcome]]] = {}
 
-    def find_route(self, tokens: int, max_tokens: int) -> tuple[Route | None, bool]:
-        """The best route for a new session, and whether it has room now."""
-        candidates, need = self._candidates(), Need(tokens, max_tokens, self._width)
-        route = choose_route(self._blocks, candidates, need)
-        # Where spans overlap, change servers where the other sessions do, or their batch would split.
-        peers = [hop.peer for hop in route or ()]
-        alike = (other.route for other in self._sessions if [hop.peer for hop in other.route] == peers)
-        route = next((other for other in alike if all(map(self._is_served, other))), route)
-        return route, all(candidates[hop.peer].free_pages >= need.pages for hop in route or ())
+    @property
+    def missing_blocks(self) -> list[range]:
+        return gaps(len(self._blocks), (member.record.span for member in self.roster.available.values()))
 
-    def open(self, route: Route, tokens: int) -> Session:
-        session = Session(self._node.id, route)
+    @property
+    def longest_sequence(self) -> int:
+        return longest_sequence(len(self._blocks), [member.record for member in self.roster.available.values()])
+
+    def choose(self, tokens: int, max_tokens: int, warm: Mapping[Session, int]) -> Start | None:
+        """The quickest way to start: afresh, or from one of these sessions, which hold so many of the tokens."""
+        candidates, whole = self._candidates(), Need(tokens, max_tokens, self._width)
+        route = choose_route(self._blocks, candidates, whole)
+        if route is None:
+            return None
+        # Where spans overlap, change servers where the other sessions do, or their batch would split.
+        peers, running = [hop.peer for hop in route], self._running
+        alike = (other.route for other in running if [hop.peer for hop in other.route] == peers)
+        ways = [(next((other for other in alike if all(map(self._is_served, other))), route), 0, whole)]
+        for session, cached in warm.items():
+            if all(map(self._is_served, session.route)):
+                added = pages_held(running | {session.fork(cached): tokens}) - pages_held(running)
+                ways.append((session.route, cached, whole._replace(tokens=min(tokens, added * PAGE_TOKENS))))
+        route, cached, need = min(ways, key=lambda way: request_seconds(way[0], candidates, way[2], tokens - way[1]))
+        return Start(route, cached, all(candidates[hop.peer].free_pages >= need.pages for hop in route))
+
+    def open(self, route: Route) -> Session:
+        return Session(self._node.id, route)
+
+    def reserve(self, session: Session, tokens: int) -> None:
+        """Count on the session's needing this much room. An idle one needs none, since servers may evict it."""
         self._sessions[session] = tokens
-        return session
 
     def mend(self, session: Session, max_tokens: int) -> list[range]:
         """Move the session off servers that are lost, leaving or suspect. Returns the blocks left without one."""
@@ -104,7 +129,7 @@ class Ring:
                 self._sessions[session] = max(self._sessions[session], step.end)
                 batches[step.route[0].peer][step] = rows
         for peer, batch in batches.items():
-            ahead = {hop.peer for step in batch if step.start == 0 for hop in step.route[1:]}
+            ahead = {hop.peer for step in batch if step.opens for hop in step.route[1:]}
             contacts = {other: answering[other].record.contact for other in ahead}
             self.roster.send(peer, Batch(self._fingerprint, list(batch), contacts), list(batch.values()))
         await asyncio.wait(outcomes, timeout=LAP_S)
@@ -150,22 +175,24 @@ class Ring:
         member = self.roster.members.get(hop.peer)
         return bool(member and member.status and member.record.start <= hop.start and hop.end <= member.record.end)
 
+    @property
+    def _running(self) -> dict[Session, int]:
+        return {session: tokens for session, tokens in self._sessions.items() if tokens}
+
     def _candidates(self) -> dict[str, Candidate]:
         # Our own sessions are counted here, since a server's report of them is up to a second old.
-        caches: Counter[str] = Counter()
-        pages: Counter[str] = Counter()
-        for session, tokens in self._sessions.items():
-            for hop in session.route:
-                caches[hop.peer] += 1
-                pages[hop.peer] += tokens // PAGE_TOKENS + 2  # With a page to grow into.
+        own: defaultdict[str, dict[Session, int]] = defaultdict(dict)
+        for session, tokens in self._running.items():
+            for peer in session.peers:
+                own[peer][session] = tokens + PAGE_TOKENS  # With a page to grow into.
         now = time.monotonic()
         return {
             peer: Candidate(
                 member.record,
                 member.link.speed or UNMEASURED,
                 status.neighbours,
-                status.caches_of_others + caches[peer],
-                member.record.cache_tokens // PAGE_TOKENS - status.pages_of_others - pages[peer],
+                status.caches_of_others + len(own[peer]),
+                member.record.cache_tokens // PAGE_TOKENS - status.pages_of_others - pages_held(own[peer]),
                 self.roster.health.avoids(peer, now),
             )
             for peer, member in self.roster.available.items()

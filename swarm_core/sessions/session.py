@@ -7,13 +7,16 @@ The rules:
   Its input is replayed by the leg before it, which kept its outputs, or is embedded anew if there is none.
 - One step is in flight at a time. If it fails, the next starts at the same place, which rolls back the hops
   that got ahead.
+- A fork has its parent's route, and its first step makes its caches. Until then the parent must keep those
+  tokens. If that step fails, the fork starts from nothing.
 """
 
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 
+from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.protocol.messages import CacheId, Failure, Hop, Problem, Route, Step
 
 # Given lost hops and the peers before and after them (None is the gateway), other hops for the same blocks.
@@ -26,11 +29,20 @@ class Leg:
     filled: int = 0
 
 
+@dataclass(eq=False)
+class Stretch:
+    """Pages that were written in one go, from this one on. Forks have the same object."""
+
+    first_page: int
+
+
 class Session:
     def __init__(self, gateway: str, route: Route) -> None:
         self.id = secrets.token_bytes(16)  # To know it is to be allowed to use it.
         self.confirmed = 0
         self.suspects: set[str] = set()  # Peers to leave, if there is another way.
+        self.parent: Session | None = None
+        self.stretches = [Stretch(0)]
         self._gateway = gateway
         self._serial = self._tags = 0
         self._cuts: set[str] = set()
@@ -44,6 +56,26 @@ class Session:
     def peers(self) -> set[str]:
         return {leg.hop.peer for leg in self._legs}
 
+    @property
+    def held(self) -> int:
+        """How many tokens every hop is known to have."""
+        return 0 if self.parent else min(leg.filled for leg in self._legs)
+
+    def fork(self, length: int) -> "Session":
+        """`length` is at most `held`."""
+        fork = Session(self._gateway, ())
+        fork._legs, fork._tags = [Leg(leg.hop, length) for leg in self._legs], self._tags
+        fork.parent, fork.stretches = self, self.stretches
+        fork.roll_back(length)
+        return fork
+
+    def roll_back(self, length: int) -> None:
+        """The servers learn of it from the next step."""
+        self.confirmed, page = length, length // PAGE_TOKENS
+        self.stretches = [*(stretch for stretch in self.stretches if stretch.first_page < page), Stretch(page)]
+        for leg in self._legs:
+            leg.filled = min(leg.filled, length)
+
     def cache(self, hop: Hop) -> CacheId:
         return self.id, hop.tag
 
@@ -52,14 +84,15 @@ class Session:
         lacking = next((leg for leg in self._legs if leg.filled < self.confirmed), None)
         return self.confirmed - lacking.filled if lacking else length - self.confirmed
 
-    def step(self, length: int, most: int) -> Step:
-        """The next step. Only one that reaches the end of the sequence asks for a row back."""
+    def step(self, length: int, most: int, first_row: int) -> Step:
+        """The next step. It asks for its rows from position `first_row` on."""
         self._serial += 1
         size = min(most, self.backlog(length))
         first = next((index for index, leg in enumerate(self._legs) if leg.filled < self.confirmed), None)
         if first is None:
-            keep = int(self.confirmed + size == length)
-            return Step(self._gateway, self.id, self._serial, self.confirmed, size, keep, self.route)
+            keep = min(size, max(0, self.confirmed + size - first_row))
+            parent = self.parent.id if self.parent else None
+            return Step(self._gateway, self.id, self._serial, self.confirmed, size, keep, self.route, parent=parent)
         start = self._legs[first].filled
         count = len(list(takewhile(lambda leg: leg.filled == start, self._legs[first:])))
         route = self.route[max(0, first - 1) : first + count]
@@ -70,6 +103,7 @@ class Session:
             if leg.hop in step.route[step.replay :]:
                 leg.filled = step.end
         self.confirmed = max(self.confirmed, step.end)
+        self.parent = None
         self._cuts.clear()
         self.suspects -= {hop.peer for hop in step.route}
 
@@ -79,11 +113,13 @@ class Session:
             self.suspects |= self._cuts & {failure.peer}
             self._cuts.add(failure.peer)
         elif failure.problem != Problem.FULL:
-            for leg in self._legs:
+            for leg in self._legs + (self.parent._legs if self.parent else []):
                 if leg.hop.peer == failure.peer:
                     leg.filled = 0
             if failure.problem != Problem.EVICTED:
                 self.suspects.add(failure.peer)
+        if failure.problem != Problem.FULL:
+            self._give_up_fork()
 
     def reroute(self, unwanted: Collection[str], find: FindRoute) -> list[Hop]:
         """Replace the legs on these peers where `find` has a way. Returns the hops that were given up."""
@@ -103,8 +139,24 @@ class Session:
         route = find([leg.hop for leg in run], peers[first], peers[end + 1])
         if route:
             self._legs[first:end] = self._new_legs(route)
+            self._give_up_fork()
         return route is not None
+
+    def _give_up_fork(self) -> None:
+        if self.parent:
+            self.parent = None
+            self.roll_back(0)
 
     def _new_legs(self, route: Route) -> list[Leg]:
         first, self._tags = self._tags, self._tags + len(route)
         return [Leg(Hop(hop.peer, hop.start, hop.end, tag)) for tag, hop in enumerate(route, first)]
+
+
+def pages_held(sessions: Mapping[Session, int]) -> int:
+    """On a server that has them all, at these lengths. Shared pages count once."""
+    ends: dict[Stretch, int] = {}
+    for session, length in sessions.items():
+        stops = [*(stretch.first_page for stretch in session.stretches[1:]), -(-length // PAGE_TOKENS)]
+        for stretch, stop in zip(session.stretches, stops, strict=True):
+            ends[stretch] = max(ends.get(stretch, stretch.first_page), stop)
+    return sum(stop - stretch.first_page for stretch, stop in ends.items())

@@ -1,0 +1,1 @@
+"""Limits on which tokens a reply may have."""

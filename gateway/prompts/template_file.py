@@ -1,0 +1,22 @@
+"""The value of --chat-template."""
+
+from pathlib import Path
+
+from swarm_core.errors import first_line
+
+MAX_BYTES = 1 << 20
+
+
+def read_template(given: str) -> str:
+    """`given` is a template, or the path of one."""
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        with Path(given).expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES)
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ValueError(f"it is neither a Jinja template nor a UTF-8 file of one ({first_line(error)})") from error
+    if "{{" not in text and "{%" not in text:
+        raise ValueError(f"{given} holds no Jinja template")
+    return text

@@ -1,0 +1,73 @@
+"""Rewrite a conversation with tools for a template that can't show all of it."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+Message = dict[str, Any]
+
+INSTRUCTION = """You can call these functions:
+{tools}
+
+To call one, write:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>
+Its result comes back inside <tool_response> tags. If no function is needed, answer in plain text."""
+
+
+def describe_tools(tools: list[dict[str, Any]]) -> str:
+    return INSTRUCTION.format(tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
+
+
+def calls_as_text(messages: list[Message]) -> list[Message]:
+    def rewrite(message: Message) -> Message:
+        calls = [
+            {"name": call["function"]["name"], "arguments": call["function"]["arguments"]}
+            for call in message.get("tool_calls", [])
+        ]
+        texts = [f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls]
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        return rest | {"content": "\n".join(filter(None, [message["content"], *texts]))}
+
+    return list(map(rewrite, messages))
+
+
+def results_as_text(messages: list[Message]) -> list[Message]:
+    """Results that follow each other make one user message, since many templates want the roles to alternate."""
+    rewritten: list[Message] = []
+    after_result = False
+    for message in messages:
+        is_result = message["role"] in ("tool", "function")
+        text = f"<tool_response>\n{message['content']}\n</tool_response>" if is_result else message["content"]
+        if after_result and (is_result or message["role"] == "user"):
+            rewritten[-1]["content"] += "\n" + text
+        else:
+            rewritten.append({"role": "user", "content": text} if is_result else message)
+            after_result = is_result
+    return rewritten
+
+
+def one_call_a_message(messages: list[Message]) -> list[Message]:
+    """Llama's templates refuse more."""
+    return [
+        message | {"tool_calls": [call]} if call else message
+        for message in messages
+        for call in message.get("tool_calls") or [None]
+    ]
+
+
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """Mistral's templates refuse ids that other servers made."""
+
+    def short(given: Any) -> str:
+        text = str(given)
+        return text if re.fullmatch(r"[A-Za-z0-9]{9}", text) else hashlib.sha256(text.encode()).hexdigest()[:9]
+
+    def rewrite(message: Message) -> Message:
+        if calls := message.get("tool_calls"):
+            return message | {"tool_calls": [call | {"id": short(call.get("id"))} for call in calls]}
+        return message | {"tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else message
+
+    return list(map(rewrite, messages))

@@ -1,0 +1,27 @@
+"""OpenAI's ways to move logits, as transformers' processors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import LogitsProcessor
+
+
+class TokenBias(LogitsProcessor):
+    def __init__(self, biases: Mapping[int, float]) -> None:
+        self._tokens, self._biases = torch.tensor(list(biases)), torch.tensor(list(biases.values()))
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        return scores.index_add(1, self._tokens, self._biases.expand(len(scores), -1))
+
+
+class ReplyPenalties(LogitsProcessor):
+    """They count the reply's tokens only, where `repetition_penalty` counts the prompt's too."""
+
+    def __init__(self, presence: float, frequency: float, prompt_length: int) -> None:
+        self._presence, self._frequency, self._prompt_length = presence, frequency, prompt_length
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        reply = input_ids[:, self._prompt_length :]
+        counts = torch.zeros_like(scores).scatter_add_(1, reply, torch.ones(reply.shape))
+        return scores - self._frequency * counts - self._presence * (counts > 0)

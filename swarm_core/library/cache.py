@@ -1,0 +1,63 @@
+"""transformers' cache interface over the swarm.
+
+The keys and values stay on the servers. This holds each row's tokens, and a pool finds the session that has them:
+so cropping is a rollback, and reordering beams makes forks.
+"""
+
+import weakref
+from typing import Any, Self
+
+from torch import Tensor
+from transformers import Cache
+
+from swarm_core.library.bridge import Bridge
+from swarm_core.sessions.pool import Pool, PoolLimits
+
+LEAST_SESSIONS = 8
+
+
+class HeldPool:
+    """A pool that is emptied when its last user goes."""
+
+    def __init__(self, bridge: Bridge) -> None:
+        self._bridge, self._pool = bridge, Pool(PoolLimits(LEAST_SESSIONS, float("inf"), float("inf")))
+        self.close = weakref.finalize(self, bridge.empty, self._pool)
+
+    def logits(self, wanted: list[tuple[list[int], int]]) -> list[Tensor]:
+        # Room for this call's rows, and for the last call's, which they start from.
+        if self.close.alive and 2 * len(wanted) > self._pool.limits.sessions:
+            self._pool.limits = PoolLimits(2 * len(wanted), float("inf"), float("inf"))
+        return self._bridge.logits(wanted, self._pool)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+class SwarmCache(Cache):
+    is_compileable = False
+    is_croppable = True
+
+    def __init__(self, pool: HeldPool) -> None:
+        super().__init__(layers=[])
+        self.pool = pool
+        self.rows: list[list[int | None]] = []  # None is padding.
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return len(self.rows[0]) if self.rows else 0
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.rows = [self.rows[index] for index in beam_idx.tolist()] if self.rows else []
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.reorder_cache(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.rows = [row for row in self.rows for _ in range(repeats)]
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise ValueError("crop() takes how many tokens to remove as a negative number.")
+        self.rows = [row[: int(tokens_to_remove) or None] for row in self.rows]
+
+    def reset(self) -> None:
+        self.rows = []

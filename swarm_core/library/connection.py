@@ -1,0 +1,87 @@
+"""A member of the swarm on a thread of its own, so that its caller may be a script or an event loop."""
+
+import asyncio
+import contextlib
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from transformers import GenerationConfig
+
+from swarm_core.generation.admission import Limits
+from swarm_core.generation.engine import Engine
+from swarm_core.generation.sampling import model_defaults
+from swarm_core.kernels.team import Team
+from swarm_core.library.bridge import Bridge
+from swarm_core.machine import usable_cores
+from swarm_core.models.ends import Ends
+from swarm_core.net.invite import Invite
+from swarm_core.net.node import Node, join_swarm
+from swarm_core.routing.directory import follow_directory, read_directory
+from swarm_core.routing.revisions import open_as_in_swarm
+from swarm_core.sessions.ring import Ring
+from swarm_core.tasks import first_to_end
+
+STOP_S = 15
+
+
+class Connection:
+    def __init__(self, model: str, invite: Invite, revision: str | None, timeout: float) -> None:
+        """Returns once every block has a server, or raises after `timeout`."""
+        self._model, self._invite, self._revision, self._timeout = model, invite, revision, timeout
+        self._ready: Future[tuple[Bridge, GenerationConfig]] = Future()
+        self._stop: Future[None] = Future()
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), name="swarmgate", daemon=True)
+        self._thread.start()
+        try:
+            self.bridge, self.defaults = self._ready.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._stop.cancel()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(STOP_S)
+
+    async def _run(self) -> None:
+        async def stopped() -> None:
+            await asyncio.wait([asyncio.wrap_future(self._stop)])
+
+        async def live() -> None:
+            async with join_swarm(self._invite, None) as node:
+                await first_to_end(self._serve(node), node.keep_joined())
+
+        try:
+            await first_to_end(live(), stopped())
+        except Exception as error:
+            if self._ready.done():
+                raise
+            self._ready.set_exception(error)
+
+    async def _serve(self, node: Node) -> None:
+        checkpoint = await open_as_in_swarm(await read_directory(node), self._model, self._revision)
+
+        def load() -> tuple[str, Ends, GenerationConfig]:
+            return checkpoint.fingerprint, Ends(checkpoint, Team(usable_cores())), model_defaults(checkpoint)
+
+        with ThreadPoolExecutor(1, "ends") as thread:
+            fingerprint, ends, defaults = await asyncio.to_thread(load)
+            ring = Ring(node, fingerprint, checkpoint.block_count, ends.width)
+            engine = Engine(checkpoint.name, ends, ring, thread, Limits(recovery_timeout=self._timeout))
+            bridge = Bridge(engine, asyncio.get_running_loop())
+
+            async def announce() -> None:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self._timeout):
+                        while engine.missing_blocks:  # noqa: ASYNC110
+                            await asyncio.sleep(0.05)
+                engine.admission.check_ready(1, 1)
+                self._ready.set_result((bridge, defaults))
+                await asyncio.Event().wait()
+
+            try:
+                following = follow_directory(node, ring.roster.meet, lambda: bool(engine.missing_blocks))
+                await first_to_end(engine.run(), following, announce())
+            finally:
+                bridge.close()
+                engine.stop()

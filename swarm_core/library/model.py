@@ -1,0 +1,173 @@
+"""A causal language model whose blocks run on a swarm."""
+
+import contextlib
+import copy
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from swarm_core.errors import SwarmgateError
+from swarm_core.library.bridge import Bridge
+from swarm_core.library.cache import HeldPool, SwarmCache
+from swarm_core.library.connection import Connection
+from swarm_core.net.invite import read_invite
+
+# Where and how a local model would be loaded, which is the servers' business.
+PLACEMENT_ARGUMENTS = {"dtype", "torch_dtype", "device_map", "low_cpu_mem_usage", "attn_implementation"}
+
+
+@dataclass(eq=False)
+class _Session:
+    pool: HeldPool
+    last_output: Tensor | None = None
+    last_mask: Tensor | None = None
+
+
+_entered: ContextVar[tuple[_Session, ...]] = ContextVar("sessions", default=())
+
+
+class SwarmModelForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-call]
+    """Make one with `from_pretrained`. Several threads may call it at once."""
+
+    def __init__(self, bridge: Bridge, defaults: GenerationConfig, close: Callable[[], None] | None = None) -> None:
+        super().__init__(copy.deepcopy(bridge.engine.ends.model.config))
+        self.generation_config = copy.deepcopy(defaults)
+        self._bridge, self._close = bridge, weakref.finalize(self, close or bridge.close)
+        self._sessions: list[_Session] = []
+        self.eval()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        join: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        timeout: float = 30,
+        **placement: Any,
+    ) -> Self:
+        """`join` is an invite or its file (default: $SWARMGATE_JOIN). `timeout` is the wait for missing blocks."""
+        if unknown := placement.keys() - PLACEMENT_ARGUMENTS:
+            raise TypeError(f"from_pretrained() takes no {', '.join(sorted(unknown))}")
+        join = os.environ.get("SWARMGATE_JOIN") if join is None else join
+        if join is None:
+            raise SwarmgateError("Give join=INVITE, or set SWARMGATE_JOIN.")
+        connection = Connection(os.fspath(model), read_invite(os.fspath(join)), revision, timeout)
+        return cls(connection.bridge, connection.defaults, connection.close)
+
+    def close(self) -> None:
+        """Leave the swarm. This also happens when the model is collected, and at exit."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
+
+    @contextlib.contextmanager
+    def inference_session(self) -> Iterator[SwarmCache]:
+        """Calls inside compute only the tokens that earlier ones did not. It gives a cache for `forward`."""
+        session = _Session(HeldPool(self._bridge))
+        self._sessions.append(session)
+        token = _entered.set((*_entered.get(), session))
+        try:
+            yield SwarmCache(session.pool)
+        finally:
+            _entered.reset(token)
+            self._sessions.remove(session)
+            session.pool.close()
+
+    def generate(self, inputs: Tensor | None = None, *arguments: Any, **options: Any) -> Any:
+        """transformers' own. Inside `inference_session()`, a call with no input goes on from the last one's output."""
+        session = self._session()
+        inputs = options.pop("input_ids", None) if inputs is None else inputs
+        if inputs is None and session and session.last_output is not None:
+            inputs = session.last_output
+            options.setdefault("attention_mask", session.last_mask)
+        given = [options.pop(name, None) for name in ("cache", "past_key_values")]
+        cache = self._cache(given[1] if given[0] is None else given[0])
+        output: Any = GenerationMixin.generate(self, inputs, *arguments, cache=cache, **options)
+        if session:
+            sequences = session.last_output = output if isinstance(output, Tensor) else output.sequences
+            session.last_mask = torch.ones_like(sequences)
+            if (mask := options.get("attention_mask")) is not None and mask.shape[1] <= sequences.shape[1]:
+                session.last_mask[:, : mask.shape[1]] = mask.repeat_interleave(len(sequences) // len(mask), 0)
+        return output
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        cache: SwarmCache | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int = 0,
+        return_dict: bool | None = None,
+        past_key_values: SwarmCache | None = None,
+        **others: Any,
+    ) -> Any:
+        """Padding is left out of the computation, and its logits are zeros."""
+        if asked := [name for name, value in others.items() if value is not None and value is not False]:
+            raise ValueError(f"A swarm model does not support {', '.join(asked)}.")
+        cache = self._cache(past_key_values if cache is None else cache)
+        rows = self._rows(input_ids, attention_mask, [] if use_cache is False else cache.rows)
+        kept = min(logits_to_keep or input_ids.shape[1], input_ids.shape[1])
+        real = torch.tensor([[token is not None for token in row[-kept:]] for row in rows])
+        sequences = [[token for token in row if token is not None] for row in rows]
+        if (longest := max(map(len, sequences))) > self._bridge.engine.context:
+            raise ValueError(f"{longest} tokens are more than the {self._bridge.engine.context} that the swarm holds.")
+
+        logits = torch.zeros(len(rows), kept, self._bridge.engine.ends.vocabulary)
+        counts = real.sum(1).tolist()
+        if wanted := [(tokens, len(tokens) - count) for tokens, count in zip(sequences, counts, strict=True) if count]:
+            logits[real] = torch.cat(cache.pool.logits(wanted))
+        if use_cache is not False:
+            cache.rows = rows
+        loss: Any = None if labels is None else ForCausalLMLoss(logits, labels, logits.shape[-1])
+        output = CausalLMOutputWithPast(loss=loss, logits=logits, cache=None if use_cache is False else cache)
+        return output.to_tuple() if return_dict is False else output
+
+    def _rows(self, ids: Tensor, mask: Tensor | None, past: list[list[int | None]]) -> list[list[int | None]]:
+        vocabulary = self._bridge.engine.ends.vocabulary
+        if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or (past and len(past) != len(ids)):
+            raise ValueError("input_ids must be integers, [batch, tokens], with as many rows as the cache.")
+        length = ids.shape[1] + (len(past[0]) if past else 0)
+        if mask is not None and mask.shape != (len(ids), length):
+            raise ValueError(f"attention_mask must be [{len(ids)}, {length}], for the cached tokens and the new.")
+        shown = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask[:, -ids.shape[1] :].bool()
+        if ((ids < 0) | (ids >= vocabulary))[shown].any():
+            raise ValueError(f"input_ids must be from 0 to {vocabulary - 1}.")
+        new = [[None if token < 0 else token for token in row] for row in ids.masked_fill(~shown, -1).tolist()]
+        return [old + added for old, added in zip(past or [[]] * len(new), new, strict=True)]
+
+    def _cache(self, given: Any) -> SwarmCache:
+        if isinstance(given, SwarmCache):
+            return given
+        if given is not None:
+            raise ValueError("The cache lives on the servers. Pass one that this model returned, or none.")
+        session = self._session()
+        return SwarmCache(session.pool if session else HeldPool(self._bridge))
+
+    def _session(self) -> _Session | None:
+        """This context's innermost, else the only one: a thread started inside the block doesn't inherit it."""
+        sessions = list(self._sessions)
+        own = [session for session in _entered.get() if session in sessions]
+        return own[-1] if own else sessions[0] if len(sessions) == 1 else None

@@ -1,0 +1,63 @@
+"""How a model's final hidden states become one vector, by its sentence-transformers config."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from swarm_core.errors import SwarmgateError, first_line
+
+CONFIG = "1_Pooling/config.json"
+# In the order in which sentence-transformers joins them, with the names of its older switches.
+MODES = {
+    "cls": "cls_token",
+    "max": "max_tokens",
+    "mean": "mean_tokens",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean": "weightedmean_tokens",
+    "lasttoken": "lasttoken",
+}
+Totals = dict[str, Tensor]  # For each mode, over the rows so far.
+
+
+@dataclass(frozen=True)
+class Pooling:
+    modes: tuple[str, ...] = ("mean",)
+
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        if not (path := folder / CONFIG).is_file():
+            return cls()
+        try:
+            config = json.loads(path.read_bytes())
+            named = config.get("pooling_mode") or [m for m, old in MODES.items() if config.get(f"pooling_mode_{old}")]
+            modes = (named,) if isinstance(named, str) else tuple(named)
+            if not modes or not set(modes) <= MODES.keys():
+                raise ValueError("it names no pooling mode that is known")
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise SwarmgateError(f"Can't read {path}: {first_line(error)}. Repair it or delete it.") from error
+        return cls(modes)
+
+    def rows_needed(self, length: int) -> range:
+        return range(length - 1 if self.modes == ("lasttoken",) else 0, 1 if self.modes == ("cls",) else length)
+
+    def add(self, earlier: Totals | None, states: Tensor, position: int) -> Totals:
+        """`states` is [rows, width], from this position on."""
+        weights = torch.arange(position + 1, position + 1 + len(states))[:, None]
+        totals = {"cls": states[0], "max": states.amax(0), "lasttoken": states[-1]}
+        totals |= {"mean": states.sum(0), "weightedmean": (states * weights).sum(0)}
+        if earlier:
+            totals |= {"cls": earlier["cls"], "max": totals["max"].maximum(earlier["max"])}
+            totals |= {mode: totals[mode] + earlier[mode] for mode in ("mean", "weightedmean")}
+        return totals
+
+    def finish(self, totals: Totals, length: int) -> Tensor:
+        vectors = totals | {
+            "mean": totals["mean"] / length,
+            "mean_sqrt_len_tokens": totals["mean"] / length**0.5,
+            "weightedmean": totals["weightedmean"] / (length * (length + 1) / 2),
+        }
+        return torch.cat([vectors[mode] for mode in self.modes])
