@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Hub(ThreadingHTTPServer):
+    is_mirror = False
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -45,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
     def send_file(self, file):
         headers = {"X-Repo-Commit": commit(file.parent)}
         if not file.is_file():
-            return self.reply(404, headers | {"X-Error-Code": "EntryNotFound"})
+            return self.reply(404, {} if self.server.is_mirror else headers | {"X-Error-Code": "EntryNotFound"})
         data, status = file.read_bytes(), 200
         start, stop = 0, len(data)
         if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):

@@ -160,3 +160,10 @@ def test_downloads_stay_within_the_limit_and_the_longest_unused_go(tmp_path, hub
     assert sum(path.stat().st_size for path in (tmp_path / "home/models").rglob("*") if path.is_file()) <= limit
     with pytest.raises(SwarmgateError, match="--disk-limit"):
         FusedRunner(checkpoint, range(3), HARDWARE)
+
+
+def test_a_mirror_may_answer_a_plain_404_for_a_file_that_a_model_lacks(hub, tmp_path):
+    hub.is_mirror, hub.models["our/m"] = True, save_model(tmp_path / "m", max_shard_size="100KB")
+    checkpoint = open_checkpoint("our/m")
+    assert checkpoint.fingerprint == open_checkpoint(str(tmp_path / "m")).fingerprint
+    assert checkpoint.files.document("absent.json") is None

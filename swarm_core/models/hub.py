@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx2
@@ -55,11 +55,9 @@ class HubFiles:
         cached = hub.try_to_load_from_cache(self.name, name, revision=self._commit)
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
-        with _explained(self.name), disable_progress_bars():
-            try:
-                return Path(hub.hf_hub_download(self.name, name, revision=self._commit))
-            except errors.RemoteEntryNotFoundError:
-                return None
+        with _explained(self.name), _unless_absent(), disable_progress_bars():
+            return Path(hub.hf_hub_download(self.name, name, revision=self._commit))
+        return None
 
     def tokenizer_folder(self) -> Path:
         with _explained(self.name), disable_progress_bars():
@@ -68,11 +66,10 @@ class HubFiles:
     def has_weights(self, name: str) -> bool:
         if self._whole_file(name) or (self._store / name).is_dir():
             return True
-        with _explained(self.name):
-            try:
-                return hub.file_exists(self.name, name, revision=self._commit)
-            except (errors.OfflineModeIsEnabled, httpx2.TransportError):
-                return False  # A sharded model can still start from what is on disk.
+        # A sharded model can still start offline, from what is on disk.
+        with _explained(self.name), _unless_absent(), suppress(errors.OfflineModeIsEnabled, httpx2.TransportError):
+            return hub.file_exists(self.name, name, revision=self._commit)
+        return False
 
     def locate(self, extent: Extent) -> tuple[Path, int]:
         whole = self._whole_file(extent.file)
@@ -145,6 +142,17 @@ def _neighbours(extents: list[Extent]) -> list[list[Extent]]:
         else:
             runs.append([extent])
     return runs
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    """For a file of a commit that is known to exist. Mirrors answer a plain 404, without the hub's error code."""
+    try:
+        yield
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        if not isinstance(cause, errors.HfHubHTTPError) or cause.response.status_code != 404:
+            raise
 
 
 @contextmanager
