@@ -33,7 +33,7 @@ def resources(swarm: SwarmWithSpares) -> dict[str, int]:
         gateway = psutil.Process(swarm.gateway.pid)
         time.sleep(0.5)
         return {
-            "sessions": sum(load["sessions"] for load in loads),
+            "sessions": sum(load["sessions"] + load["idle_sessions"] for load in loads),
             "pages": sum(load["pages_used"] for load in loads),
             "gateway tasks": swarm.state()["gateway"]["tasks"],
             "gateway descriptors": gateway.num_fds(),

@@ -50,7 +50,8 @@ class SwarmWithSpares(contextlib.ExitStack):
             folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
             self._invite = str(folder / "invite")
             read_line(self._start("bootstrap", "--new-swarm", "--invite-file", self._invite), "Bootstrap")
-            self.gateway = self._start("gateway", "--join", self._invite, "--port", "0", "--model", self.model)
+            options = ("--port", "0", "--model", self.model, "--pool-timeout", "30")
+            self.gateway = self._start("gateway", "--join", self._invite, *options)
             url = read_line(self.gateway, "Listening").split()[2].rstrip(".")
             self.http = self.enter_context(httpx.Client(base_url=url, timeout=WAIT_S))
             for half in split_evenly(open_checkpoint(self.model).block_count, 2) * 2:
