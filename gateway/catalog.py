@@ -7,15 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-from gateway.errors import ApiError
 from gateway.model import Model
+from gateway.names import Names
 from gateway.settings import HttpSettings
 from swarm_core.errors import SwarmgateError, UnavailableError
 from swarm_core.generation.admission import Limits
 from swarm_core.generation.engine import Engine
 from swarm_core.kernels.team import Team
 from swarm_core.machine import usable_cores, usable_memory
-from swarm_core.models.checkpoint import Checkpoint, as_folder
+from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.hub import HubFiles
 from swarm_core.models.sizing import RUNTIME_BYTES, ends_memory
 from swarm_core.net.node import Node
@@ -29,7 +29,6 @@ from swarm_core.sessions.ring import Ring
 
 log = logging.getLogger(__name__)
 
-DEFAULT_ALIASES = ("", "codegen", "copilot-codex", "fastertransformer", "py-model")  # Built into editor plugins.
 RETRY_LOAD_S = 60
 
 
@@ -48,9 +47,7 @@ class Catalog:
     ) -> None:
         self.offers: dict[str, Offer] = {}  # By model id. The first is the default.
         self.settings = settings
-        self.aliases = {
-            name.strip(): _model_id(model.strip()) for name, _, model in (one.partition("=") for one in settings.alias)
-        }
+        self.names = Names(settings, [checkpoint.name for checkpoint in chosen])
         self._node, self._chosen, self._progress = node, chosen, progress
         self._limits = Limits(settings.max_queue, settings.queue_timeout, settings.recovery_timeout)
         self._pool_limits = PoolLimits(settings.pool_sessions, settings.pool_tokens, settings.pool_timeout)
@@ -64,23 +61,10 @@ class Catalog:
     def healthy(self) -> bool:
         return any(not offer.engine.missing_blocks for offer in self.offers.values())
 
-    def find(self, name: str | None) -> Offer:
+    def find(self, name: str | None, completes: bool = False) -> Offer:
         if not self.offers:
             raise UnavailableError("The gateway has no model yet. Wait while it loads one, or start a server.")
-        name = next((model for alias, model in self.aliases.items() if alias.lower() == (name or "").lower()), name)
-        if offer := self.offered_as(name or ""):
-            return offer
-        if (name or "").lower() in DEFAULT_ALIASES:
-            return next(iter(self.offers.values()))
-        message = f"The model {(name or '')[:200]!r} does not exist. This server has: {', '.join(self.offers)}."
-        raise ApiError(404, "model_not_found", message, "model")
-
-    def offered_as(self, name: str) -> Offer | None:
-        """By id, or by id without its owner, in any case."""
-        for model_id, offer in self.offers.items():
-            if name.lower() in (model_id.lower(), model_id.rpartition("/")[2].lower()):
-                return self.offers.get(name, offer)
-        return None
+        return self.offers[self.names.resolve(name or "", list(self.offers), completes)]
 
     def describe(self) -> dict[str, Any]:
         members = {peer: member for offer in self.offers.values() for peer, member in offer.ring.roster.members.items()}
@@ -149,15 +133,9 @@ class Catalog:
                     raise SwarmgateError(f"{name} has the name or the weights of {other.id}. Offer one of them.")
             if (needed := ends_memory(checkpoint)) > self._memory_left:
                 raise SwarmgateError(f"{name} needs {needed / 2**30:.2f} GiB on the gateway. Raise its --memory.")
-            model = await asyncio.to_thread(Model, checkpoint, self._team, self._progress, self.settings.chat_template)
+            model = await asyncio.to_thread(Model, checkpoint, self._team, self._progress, self.settings)
             self._memory_left -= needed
             ring = Ring(self._node, fingerprint, checkpoint.block_count, model.ends.width)
             engine = Engine(name, model.ends, ring, self._thread, self._limits)
             self.offers[name] = Offer(model, ring, engine, Pool(self._pool_limits))
             tasks.create_task(self.offers[name].engine.run())
-
-
-def _model_id(given: str) -> str:
-    """The operator may name a model by its folder."""
-    folder = as_folder(given)
-    return folder.resolve().name if folder else given

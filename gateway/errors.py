@@ -12,6 +12,8 @@ from swarm_core.generation.sampling import DeadEndError
 
 log = logging.getLogger(__name__)
 
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "2"}}
+
 
 class ApiError(Exception):
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
@@ -29,7 +31,7 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, {"Retry-After": "2"} if self.status == 429 else None)
+        return JSONResponse(self.body(), self.status, HEADERS.get(self.status))
 
 
 def invalid(param: str | None, message: str) -> ApiError:

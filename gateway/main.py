@@ -49,7 +49,8 @@ def _greeting(catalog: Catalog, url: str) -> str:
             "completions",
             json.dumps({"model": model.id, "prompt": "The sky is blue because", "max_tokens": 40}),
         )
-    return f"Ready: {model.id} at {url}/v1\n\n  curl {shlex.quote(f'{url}/v1/{route}')} -d {shlex.quote(body)}\n"
+    key = ' -H "Authorization: Bearer $KEY"' if catalog.settings.api_key else ""
+    return f"Ready: {model.id} at {url}/v1\n\n  curl {shlex.quote(f'{url}/v1/{route}')}{key} -d {shlex.quote(body)}\n"
 
 
 class _HttpServer(uvicorn.Server):

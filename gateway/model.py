@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 from transformers import AutoTokenizer
 
 from gateway.constraints.vocabulary import Vocabulary
+from gateway.editing.filler import Filler
 from gateway.prompts.chat import ChatTemplate
+from gateway.settings import HttpSettings
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.generation.sampling import model_defaults
 from swarm_core.kernels.team import Team
@@ -23,8 +25,7 @@ Result = TypeVar("Result")
 
 
 class Model:
-    def __init__(self, checkpoint: Checkpoint, team: Team, progress: Progress, template: str | None = None) -> None:
-        """`template` is used if the model has no chat template."""
+    def __init__(self, checkpoint: Checkpoint, team: Team, progress: Progress, settings: HttpSettings) -> None:
         self.id, self.fingerprint = checkpoint.name, checkpoint.fingerprint
         self.created = int(time.time())
         folder = checkpoint.files.tokenizer_folder()
@@ -46,13 +47,14 @@ class Model:
         self.special_tokens: dict[int, str] = {
             number: token.content for number, token in added.items() if token.special
         }
-        if template and not self.tokenizer.chat_template:
-            self.tokenizer.chat_template = template
+        if settings.chat_template and not self.tokenizer.chat_template:
+            self.tokenizer.chat_template = settings.chat_template
             try:
                 self.tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
             except Exception as error:  # A template is a program, and may fail in any way.
                 raise SwarmgateError(f"The --chat-template fails on a plain message: {first_line(error)}.") from error
         self.template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
+        self.filler = Filler(self.tokenizer, settings.fim_format)
         self.ends = Ends(checkpoint, team, progress)
         # Checkpoints often list an end token in only one of these.
         listed = [

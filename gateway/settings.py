@@ -1,7 +1,12 @@
 """The settings of `swarmgate gateway`."""
 
-from pydantic import ByteSize, Field, field_validator
+import re
+from collections.abc import Callable
+from typing import Any
 
+from pydantic import ByteSize, Field, ValidationInfo, field_validator
+
+from gateway.editing.formats import FormatName
 from gateway.prompts.template_file import read_template
 from swarm_core.settings import CommaSeparated, JoinSettings, Port, ThreadSettings
 
@@ -10,10 +15,16 @@ class HttpSettings(ThreadSettings):
     """What `up` shares with `gateway`."""
 
     host: str = Field("127.0.0.1", min_length=1)
-    """Address for HTTP (default: 127.0.0.1). Whoever can reach it can use the models."""
+    """Address for HTTP (default: 127.0.0.1). Without --api-key, whoever can reach it can use the models."""
 
     port: Port = 8000
     """Port for HTTP, or 0 for a free one (default: 8000)."""
+
+    api_key: CommaSeparated = Field([], repr=False)
+    """A key that callers must send. May be repeated. Other users can see flags, so prefer the variable."""
+
+    copilot_key: CommaSeparated = Field([], repr=False)
+    """Let Copilot in at /copilot/KEY, for code completion only. May be repeated."""
 
     max_queue: int = Field(256, ge=0)
     """How many requests may wait for room, for each model (default: 256)."""
@@ -36,6 +47,15 @@ class HttpSettings(ThreadSettings):
     alias: CommaSeparated = []
     """NAME=MODEL: serve requests for NAME with MODEL. May be repeated."""
 
+    default_model: str | None = None
+    """The model for requests that name none (default: the first that was offered)."""
+
+    completion_model: str | None = None
+    """The model for completions and editors' requests that name none (default: the default model)."""
+
+    fim_format: FormatName = "auto"
+    """Fill in the middle as qwen, starcoder, deepseek, codellama, codestral or none (default: by the vocabulary)."""
+
     chat_template: str | None = None
     """A Jinja file, or its text, for the models that have no chat template."""
 
@@ -56,6 +76,16 @@ class HttpSettings(ThreadSettings):
 
     max_prompts: int = Field(2048, ge=1)
     """Most prompts in a request, each counted once for every choice, and most texts to embed (default: 2048)."""
+
+    @field_validator("api_key", "copilot_key", mode="wrap")
+    @classmethod
+    def _check_keys(cls, given: Any, parse: Callable[[Any], list[str]], info: ValidationInfo) -> list[str]:
+        keys, in_url = parse(given), info.field_name == "copilot_key"
+        if given != [] and not keys:  # As from an unset shell variable, which must not leave the gateway open.
+            raise ValueError("it is empty")
+        if not all(re.fullmatch(r"[\w.~-]{16,}" if in_url else r"[!-~]+", key, re.ASCII) for key in keys):
+            raise ValueError("use 16 or more letters and digits" if in_url else "use ASCII, without spaces")
+        return keys
 
     @field_validator("alias")
     @classmethod

@@ -72,5 +72,6 @@ def site(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("site") / "tiny", marked_tokenizer()
     tokenizer.save_pretrained(folder)
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 4096, "eos_token_id": tokenizer.eos_token_id}
-    with Site(save_model(folder, sizes=sizes), alias=["gpt-4o=tiny"]) as running:
+    keys = {"api_key": ["first", "second"], "copilot_key": ["0123456789abcdef"]}
+    with Site(save_model(folder, sizes=sizes), alias=["gpt-4o=tiny"], **keys) as running:
         yield running

@@ -30,8 +30,9 @@ class Site:
     def __enter__(self):
         self._thread.start()
         url = self._ready.result(300)
-        self.http = httpx.Client(base_url=url, timeout=120)
-        options = {"base_url": f"{url}/v1", "api_key": "unused", "max_retries": 0, "timeout": 120}
+        key = next(iter(self._settings.api_key), "unused")
+        self.http = httpx.Client(base_url=url, timeout=120, headers={"Authorization": f"Bearer {key}"})
+        options = {"base_url": f"{url}/v1", "api_key": key, "max_retries": 0, "timeout": 120}
         self.sdk = openai.OpenAI(**options, _strict_response_validation=True)
         self.offer = self.catalog.find(None)
         self.name, self.tokenizer = self.offer.model.id, self.offer.model.tokenizer

@@ -5,7 +5,7 @@ import schemathesis
 from hypothesis import HealthCheck, given, settings
 from pydantic.json_schema import models_json_schema
 
-from gateway.routes import chat, completions, embeddings, responses, tokens
+from gateway.routes import chat, completions, editors, embeddings, infill, responses, tokens
 from tests.templates import TEMPLATES
 
 CHAT, COMPLETIONS, RESPONSES, EMBEDDINGS = (
@@ -16,6 +16,8 @@ BODIES = {
     COMPLETIONS: completions.CompletionBody,
     RESPONSES: responses.ResponsesBody,
     EMBEDDINGS: embeddings.EmbeddingBody,
+    "/v1/fim/completions": editors.FimBody,
+    "/infill": infill.InfillBody,
     "/tokenize": tokens.TokenizeBody,
     "/detokenize": tokens.DetokenizeBody,
 }
@@ -87,6 +89,8 @@ def nested(depth):
         (CHAT, {"num_beams": 2, "stream": False, "do_sample": True}, "do_sample"),
         (CHAT, {"num_beams": 2, "stream": False, "n": 3}, "n"),
         (COMPLETIONS, {"best_of": 2}, "best_of"),
+        (COMPLETIONS, {"prompt": [1], "suffix": "a"}, "suffix"),
+        ("/infill", {"n_cmpl": 999}, "n_cmpl"),
         (COMPLETIONS, {"logprobs": 21}, "logprobs"),
         (COMPLETIONS, {"prompt": ["a"] * 1025, "n": 2}, "prompt"),
         (COMPLETIONS, {"prompt": [[1], []]}, "prompt"),
@@ -146,8 +150,9 @@ def test_schemathesis_finds_no_server_error(site, route, mode):
     def check(case):
         if isinstance(case.body, dict):
             case.body |= {"max_completion_tokens": 4, "max_output_tokens": 4}
-        response = case.call(base_url=str(site.http.base_url), timeout=120)
+        response = case.call(base_url=str(site.http.base_url), headers=dict(site.http.headers), timeout=120)
         assert response.status_code < 500
+        assert response.status_code != 401
         assert '"server_error"' not in response.text
 
     check()

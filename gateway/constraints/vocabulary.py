@@ -1,6 +1,8 @@
 """A tokenizer's tokens as bytes, which llguidance works out for every kind of tokenizer."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any
 
 from llguidance.hf import from_tokenizer
@@ -18,11 +20,27 @@ class Vocabulary:
         try:
             self.guide = from_tokenizer(tokenizer, max(size, len(tokenizer)), sorted(end_tokens) or None)
         except ValueError as error:
-            message = f"This 'model' has a tokenizer that gives no logprobs or grammars: {first_line(error)}."
+            message = f"This 'model' has a tokenizer that can't be used for this: {first_line(error)}."
             raise invalid("model", message) from error
 
     def bytes_of(self, token: int) -> bytes:
         return self.guide.decode_bytes([token])
+
+    def starting_with(self, data: bytes) -> list[int]:
+        """Of the tokens that are text."""
+        spellings, tokens = self._in_order
+        return tokens[bisect_left(spellings, data) : bisect_right(spellings, data, key=lambda one: one[: len(data)])]
+
+    def spelling(self, data: bytes) -> list[int]:
+        spellings, tokens = self._in_order
+        return tokens[bisect_left(spellings, data) : bisect_right(spellings, data)]
+
+    @cached_property
+    def _in_order(self) -> tuple[list[bytes], list[int]]:
+        pairs = sorted(
+            (self.bytes_of(token), token) for token in range(self.size) if not self.guide.is_special_token(token)
+        )
+        return [data for data, _ in pairs], [token for _, token in pairs]
 
     def control_token(self, text: str) -> int | None:
         """The token for this marker, if a grammar can name it only by number."""

@@ -1,6 +1,10 @@
 """Fit a prompt and its reply into the context."""
 
+from typing import TypeVar
+
 from gateway.errors import ApiError
+
+Text = TypeVar("Text", str, list[int])
 
 
 def refuse_oversized(characters: int, longest_token: int, context: int, param: str) -> None:
@@ -14,6 +18,17 @@ def reply_limit(prompt_tokens: int, asked: int | None, context: int, param: str)
     if prompt_tokens + (asked != 0) > context:
         raise _too_long(str(prompt_tokens), context, param)
     return context - prompt_tokens if asked is None else min(asked, context - prompt_tokens)
+
+
+def tail_in_steps(text: Text, most: int) -> Text:
+    """Drop from the start by quarters of `most`, so that what is left begins alike after the next keystroke."""
+    step = max(1, most // 4)
+    return text[max(0, -((most - len(text)) // step) * step) :]
+
+
+def characters_to_keep(tokens: int) -> int:
+    """Of a text that will be trimmed to this many tokens, so that a huge file is not tokenized whole."""
+    return 12 * tokens
 
 
 def _too_long(tokens: str, context: int, param: str) -> ApiError:

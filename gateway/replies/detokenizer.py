@@ -13,10 +13,11 @@ MAX_WINDOW = 64
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Any, hidden: Container[int], prompt: Sequence[int] = ()) -> None:
-        """`hidden` tokens have no text. Give `prompt` if the text continues it."""
+    def __init__(self, tokenizer: Any, hidden: Container[int], prompt: Sequence[int] = (), sent: str = "") -> None:
+        """`hidden` tokens have no text. Give `prompt` if the text continues it, and `sent` to leave out its start."""
         self._tokenizer, self._hidden = tokenizer, hidden
         self._keep_tail([token for token in prompt[-MAX_WINDOW:] if token not in hidden])
+        self._sent += len(sent)
 
     def feed(self, token: int) -> str:
         """The new text. A character's first bytes are held back, and dropped if the rest never comes."""

@@ -14,7 +14,7 @@ from gateway.replies.parser import Parser
 from gateway.replies.reading import reply_events
 from swarm_core.generation.guidance import generate_guided
 from swarm_core.generation.jobs import Tenant
-from swarm_core.generation.passes import score
+from swarm_core.generation.passes import score, warm
 from swarm_core.generation.sampling import Sampler, Sampling, Token
 from swarm_core.library.beams import search_beams
 
@@ -37,7 +37,7 @@ class Source:
                 self._echo = self._echo or Text(prompt.echo, await self._score_prompt() if prompt.scores_echo else [])
             yield self._echo
         hidden = {token for token, text in model.special_tokens.items() if text not in prompt.layout.markers}
-        detokenizer = Detokenizer(model.tokenizer, hidden, prompt.before_reply)
+        detokenizer = Detokenizer(model.tokenizer, hidden, prompt.before_reply, prompt.healed)
         readers = (detokenizer, Parser(prompt.layout), prompt.cutter(self._stops))
         async with aclosing(reply_events(self._tokens(choice, seed), *readers, len(prompt.tokens))) as events:
             async for event in events:
@@ -48,6 +48,8 @@ class Source:
     async def _tokens(self, choice: int, seed: int | None) -> AsyncGenerator[Token]:
         engine, prompt, sampling = self._engine, self._prompt.tokens, self._sampling
         if not sampling.config.max_new_tokens:
+            if self._prompt.warms and not choice:
+                await warm(engine, prompt, self._tenant)
             return
         if sampling.config.num_beams > 1:
             async with self._sharing:

@@ -1,6 +1,5 @@
 """What a request is served with: its model, the gateway's settings, and its place in the session pool."""
 
-import hashlib
 from typing import NamedTuple
 
 from starlette.requests import Request
@@ -17,8 +16,7 @@ class Context(NamedTuple):
 
 
 def context_of(request: Request, model: str | None, typing: bool = False) -> Context:
+    """`typing` is for the routes that editors call."""
     catalog: Catalog = request.app.state.catalog
-    offer = catalog.find(model)
-    # Callers with different keys share no session, or one could tell from the timing what another had sent.
-    owner = hashlib.sha256(request.headers.get("authorization", "").encode()).hexdigest()
-    return Context(offer, catalog.settings, Tenant(offer.pool, owner, typing))
+    offer = catalog.find(model, completes=typing)
+    return Context(offer, catalog.settings, Tenant(offer.pool, request.scope["owner"], typing))

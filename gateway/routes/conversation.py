@@ -132,7 +132,7 @@ def _prompt(model: Model, template: ChatTemplate, body: ConversationBody, ask: A
     if (ask.output and layout.markers) or (toolbox and toolbox.is_enforced):
         lark = reply_grammar(layout, ask.output.given if ask.output else None, model.vocabulary)
         grammar = Grammar(model.vocabulary, lark, "tools")
-    return Prompt(tokens, ask.messages_param, tokens if continues else (), layout, grammar)
+    return Prompt(tokens, ask.messages_param, tokens if continues else (), layout=layout, constraint=grammar)
 
 
 def _toolbox(template: ChatTemplate, body: ConversationBody, ask: Ask) -> Toolbox | None:

@@ -3,11 +3,13 @@
 import copy
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from transformers import LogitsProcessor
 
+from gateway.constraints.grammar import Grammar
 from gateway.errors import invalid
 from gateway.prompts.fitting import reply_limit
 from gateway.prompts.prompt import Prompt
@@ -60,7 +62,9 @@ async def start_reply(
     offer.engine.admission.check_ready(len(prompts[0].tokens), len(prompts[0].tokens) + 1)
     choices: list[Callable[[], Events]] = []
     for prompt, sampling in zip(prompts, samplings, strict=True):
-        source = Source(offer, context.tenant, prompt, sampling, body.stop, first=not choices)
+        source = Source(
+            offer, context.tenant, replace(prompt, warms=body.n_predict == 0), sampling, body.stop, not choices
+        )
         choices += [partial(source.events, index, _seed(body.seed, index)) for index in range(body.candidates)]
     return merge(choices) if body.candidates == body.n else keep_best(merge(choices), body.candidates, body.n)
 
@@ -91,7 +95,7 @@ def _samplings(
         if body.presence_penalty or body.frequency_penalty:
             processors.append(ReplyPenalties(body.presence_penalty, body.frequency_penalty, size))
         samplings.append(Sampling(config, processors, prompt.constraint, top))
-    if asked.keys() & BANNING or prompts[0].constraint:
+    if asked.keys() & BANNING or isinstance(prompts[0].constraint, Grammar):
         try:
             check_sampling(model.ends.model, samplings[0], prompts[0].tokens, model.ends.vocabulary)
         except DeadEndError as error:

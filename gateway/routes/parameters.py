@@ -49,6 +49,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 TokenList = Annotated[list[int], Field(max_length=MAX_TOKEN_LIST)]
 TokenSequence = Annotated[list[int], Field(min_length=1, max_length=MAX_SEQUENCE_LENGTH)]
+Seed = Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)]
 Logit = Annotated[float, Field(ge=-1e30, le=1e30)]
 
 
@@ -114,6 +115,7 @@ class GenerationBody(ConfigFields):
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=0)
     max_new_tokens: int | None = Field(None, ge=0)
+    n_predict: int | None = Field(None, ge=-2)  # llama.cpp's, for which less than 0 is no limit.
     n: int = Field(1, ge=1)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
@@ -124,15 +126,14 @@ class GenerationBody(ConfigFields):
         list[Annotated[str, Field(max_length=1024)]],
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     ] = []
-    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
+    seed: Seed | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
     @property
     def token_limit(self) -> int | None:
-        return next(
-            (n for n in (self.max_completion_tokens, self.max_tokens, self.max_new_tokens) if n is not None), None
-        )
+        limits = (self.max_completion_tokens, self.max_tokens, self.max_new_tokens, self.n_predict)
+        return next((limit for limit in limits if limit is not None and limit >= 0), None)
 
     @property
     def candidates(self) -> int:

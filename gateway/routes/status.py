@@ -15,7 +15,7 @@ router = APIRouter()
 @router.get("/v1/models")
 async def list_models(request: Request) -> JSONResponse:
     catalog: Catalog = request.app.state.catalog
-    aliased = {alias: offer for alias, model in catalog.aliases.items() if (offer := catalog.offered_as(model))}
+    aliased = {alias: catalog.offers[model] for alias, model in catalog.names.aliases(list(catalog.offers)).items()}
     models = [_describe(offer) | {"id": name} for name, offer in (catalog.offers | aliased).items()]
     return JSONResponse({"object": "list", "data": models})
 

@@ -27,6 +27,12 @@ async def logits_from(engine: Engine, wanted: Sequence[tuple[Sequence[int], int]
     return list(logits.split_with_sizes([len(part) for part in rows]))
 
 
+async def warm(engine: Engine, tokens: Sequence[int], tenant: Tenant) -> None:
+    """Leave these tokens in the pool."""
+    async with aclosing(engine.rows(tokens, len(tokens) - 1, tenant, first=False)) as chunks:
+        await anext(chunks)
+
+
 async def score(engine: Engine, tokens: Sequence[int], start: int, top: int, tenant: Tenant) -> list[Score]:
     """The scores of the tokens from `start`, which is 1 or more."""
     scores: list[Score] = []

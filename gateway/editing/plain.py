@@ -1,0 +1,41 @@
+"""Encode a user's code as nothing but text."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+from tokenizers import Tokenizer
+
+
+class PlainEncoder:
+    """A copy of the tokenizer that parses no marker, and adds nothing: no BOS, and not SentencePiece's space."""
+
+    def __init__(self, tokenizer: Any, markers: Collection[str]) -> None:
+        self._original = tokenizer
+        layout = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        for token in layout["added_tokens"]:
+            # Other added tokens, such as runs of spaces, are how the model knows that text.
+            token["special"] |= token["content"] in markers or bool(re.fullmatch(r"<.+>|\[.+]", token["content"]))
+        for stage in ("normalizer", "pre_tokenizer"):
+            layout[stage] = _without_leading_space(layout[stage])
+        self._tokenizer = Tokenizer.from_str(json.dumps(layout))
+        self._tokenizer.encode_special_tokens = True
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def encode_start(self, text: str) -> list[int]:
+        """With the space that the model's own tokenizer puts in front of a text, if it does."""
+        sample = text[:1] + "a"
+        adds_space = text and self._original.encode(sample, add_special_tokens=False) != self.encode(sample)
+        return self.encode(" " + text if adds_space else text)
+
+
+def _without_leading_space(stage: Any) -> Any:
+    if stage is None or stage["type"] == "Prepend":
+        return None
+    changes = {"prepend_scheme": "never", "add_prefix_space": False}
+    for key in stage.keys() & {"normalizers", "pretokenizers"}:
+        changes |= {key: [kept for inner in stage[key] if (kept := _without_leading_space(inner))]}
+    return stage | {key: value for key, value in changes.items() if key in stage}
