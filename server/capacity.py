@@ -23,9 +23,15 @@ def device_memory(device: torch.device) -> int:
 
 
 def capacity(
-    sizes: Sizes, memory: int, *, blocks: int | None = None, cache: int | None = None, disk: float = math.inf
+    sizes: Sizes,
+    memory: int,
+    *,
+    blocks: int | None = None,
+    cache: int | None = None,
+    disk: float = math.inf,
+    sharers: int = 1,
 ) -> Capacity:
-    """`blocks` and `cache` are the operator's, and are worked out when None."""
+    """`blocks` and `cache` are the operator's, and are worked out when None. `sharers` servers see this memory."""
     blocks = blocks or sizes.blocks_that_fit(memory, cache, disk)
     if not blocks:
         needed = RUNTIME_BYTES + sizes.weight_bytes(1) + (cache or sizes.useful_cache(1))
@@ -35,4 +41,6 @@ def capacity(
         )
     per_token = sizes.token_bytes(blocks)
     plenty = max(MOST_SEQUENCES * sizes.useful_cache(blocks), sizes.context * per_token)
+    if sharers > 1:  # Pooled sessions fill a cache in time, so together they must not promise more than there is.
+        plenty = min(plenty, max(sizes.useful_cache(blocks), sizes.room_for_cache(memory // sharers, blocks)))
     return Capacity(blocks, cache or max(LEAST_TOKENS * per_token, min(plenty, sizes.room_for_cache(memory, blocks))))

@@ -43,14 +43,21 @@ WITHDRAW_S = 3
 NEIGHBOURS = 4
 
 
-async def serve(settings: ServerSettings, progress: Progress, on_ready: Callable[[str], None]) -> None:
-    """Runs until it is cancelled, and then drains. `on_ready` is given some lines for the operator."""
+async def serve(
+    settings: ServerSettings, progress: Progress, on_ready: Callable[[str], None], sharers: int = 1
+) -> None:
+    """Runs until it is cancelled, and then drains.
+
+    `on_ready` is given some lines for the operator. `sharers` servers start on this machine together.
+    """
 
     async def live(node: Node) -> None:
         choose_device(settings.device)
         servers = await read_directory(node)
         checkpoint = await open_as_in_swarm(servers, settings.model, settings.revision, settings.disk_limit)
-        server = await asyncio.to_thread(BlockServer, node, checkpoint, settings, progress)
+        server = await asyncio.to_thread(
+            BlockServer, node, checkpoint, settings, progress, 1 if settings.memory else sharers
+        )
         if problem := mismatch(server.listing.record, servers):
             log.warning("This server does not match the others. %s", problem)
         await server.run(lambda line: on_ready(line + invitation(node, settings)))
@@ -60,7 +67,9 @@ async def serve(settings: ServerSettings, progress: Progress, on_ready: Callable
 
 
 class BlockServer:
-    def __init__(self, node: Node, checkpoint: Checkpoint, settings: ServerSettings, progress: Progress) -> None:
+    def __init__(
+        self, node: Node, checkpoint: Checkpoint, settings: ServerSettings, progress: Progress, sharers: int
+    ) -> None:
         """Refuses what it can before any layer is downloaded."""
         self._node, self._checkpoint, self._progress = node, checkpoint, progress
         self._survey, self._thread = Survey(node), ThreadPoolExecutor(1, "compute")
@@ -77,7 +86,9 @@ class BlockServer:
         sizes, memory = measure_sizes(checkpoint, hardware.dtype), settings.memory or device_memory(device)
         disk = settings.disk_limit if checkpoint.files.commit else float("inf")
         blocks = len(pinned) if pinned else settings.num_blocks
-        length, cache_bytes = capacity(sizes, memory, blocks=blocks, cache=settings.cache_size, disk=disk)
+        length, cache_bytes = capacity(
+            sizes, memory, blocks=blocks, cache=settings.cache_size, disk=disk, sharers=sharers
+        )
         if settings.memory and (needed := RUNTIME_BYTES + sizes.weight_bytes(length) + cache_bytes) > memory:
             raise SwarmgateError(f"{length} blocks need {needed / 2**30:.2f} GiB. Raise --memory, or take fewer.")
         self._hardware = replace(hardware, cache_bytes=cache_bytes)

@@ -81,7 +81,9 @@ async def up(settings: UpSettings) -> None:
             shared = {name: getattr(settings, name) for name in ("model", *TuningSettings.model_fields)}
             shared |= {"revision": checkpoint.files.commit, "join": node.invite.encode()}
             servers = [
-                keep_running(ServerSettings.model_construct(**shared, blocks=blocks), display.row(f"blocks {blocks}"))
+                keep_running(
+                    ServerSettings.model_construct(**shared, blocks=blocks), count, display.row(f"blocks {blocks}")
+                )
                 for blocks in map(format_blocks, split_evenly(checkpoint.block_count, count))
             ]
             serving = run_gateway(Catalog(node, [checkpoint], settings, None, progress), listener, display.ready)

@@ -22,15 +22,15 @@ MAX_RESTARTS = 3
 STOP_S = 10
 
 
-async def keep_running(settings: ServerSettings, progress: Progress) -> NoReturn:
+async def keep_running(settings: ServerSettings, sharers: int, progress: Progress) -> NoReturn:
     """Run a server until cancelled. One that dies after it was ready is started again, a few times."""
     for _ in range(MAX_RESTARTS + 1):
-        status = await _run(settings, progress)
+        status = await _run(settings, sharers, progress)
         log.warning("The server of blocks %s ended with status %d.", settings.blocks, status)
     raise SwarmgateError(f"The server of blocks {settings.blocks} keeps ending. Check this machine's free memory.")
 
 
-async def _run(settings: ServerSettings, progress: Progress) -> int:
+async def _run(settings: ServerSettings, sharers: int, progress: Progress) -> int:
     pipe = asyncio.subprocess.PIPE
     # -P keeps the current folder's modules from shadowing ours. A session of its own keeps Ctrl-C for the parent.
     command = (sys.executable, "-P", "-m", "swarmgate", ARGUMENT)
@@ -39,7 +39,7 @@ async def _run(settings: ServerSettings, progress: Progress) -> int:
     assert process.stdout is not None
     ready = False
     try:
-        process.stdin.write(settings.model_dump_json().encode() + b"\n")
+        process.stdin.write(f"{settings.model_dump_json()}\n{sharers}\n".encode())
         async for line in process.stdout:
             report = json.loads(line)
             if "error" in report:
@@ -74,7 +74,7 @@ async def run_member() -> None:
     """The child's side."""
     parent = asyncio.StreamReader()
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(parent), sys.stdin)
-    settings = ServerSettings(**json.loads(await parent.readline()))
+    settings, sharers = ServerSettings(**json.loads(await parent.readline())), int(await parent.readline())
     reports, sys.stdout = sys.stdout, sys.stderr  # A library's print must not be taken for a report.
 
     def report(**fields: Any) -> None:
@@ -91,7 +91,7 @@ async def run_member() -> None:
     from server.main import serve
 
     try:
-        serving = serve(settings, progress, lambda _: progress("ready", 0, 0))
+        serving = serve(settings, progress, lambda _: progress("ready", 0, 0), sharers)
         await first_to_end(serving, orphaned())
     except SwarmgateError as error:
         report(error=str(error))

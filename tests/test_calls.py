@@ -29,7 +29,6 @@ PARAMETERS = {
         "e": {"type": "string", "pattern": "^[0-9]{2}$"},
     },
     "required": ["b"],
-    "additionalProperties": False,
     "$defs": {"flags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}},
 }
 TOOLS = {"f": Tool("f", PARAMETERS, True), "g": Tool("g", {"type": "object", "additionalProperties": False}, True)}
@@ -60,6 +59,9 @@ SAMPLES = [
     ),
     ("HERMES", f'<tool_call>{{"name":"f","arguments":{ARGUMENTS}\n</tool_call>', ("", "", [F])),
     ("HERMES", " a <tool_call>{no}</tool_call> <think> ", ("", " a <tool_call>{no}</tool_call> <think> ", [])),
+    ("HERMES", '<tool_call>{"name": "g"}\n</tool', ("", "", [G])),
+    ("HERMES", '<tool_call>{"name": "g"}</tool_call>\nDone.', ("", "\nDone.", [G])),
+    ("FALLBACK", '<tool_call>{"name": "g"}</tool_call>\n<tool_response>Made up', ("", "", [G])),
     ("HERMES", "<think>cut <", ("cut <", "", [])),
     (
         "ELEMENTS",
@@ -136,6 +138,6 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(form, required, spelle
         _, content, calls = parse(text.decode(), layout)
         assert not required or (calls and not content), text
         for name, arguments in calls:
-            jsonschema.validate(json.loads(arguments), TOOLS[name].parameters)
+            jsonschema.validate(json.loads(arguments), TOOLS[name].parameters | {"additionalProperties": False})
         called += bool(calls)
     assert called

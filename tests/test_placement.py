@@ -103,6 +103,7 @@ def test_blocks_fit_beside_a_useful_cache():
     assert capacity(sizes, RUNTIME_BYTES + 6 * GIB, cache=GIB) == (5, GIB)
     assert capacity(sizes, RUNTIME_BYTES + 6 * GIB, disk=2.5 * GIB).blocks == 2
     assert capacity(sizes, 1000 * GIB) == (10, 20 * GIB)
+    assert capacity(sizes, 3 * (RUNTIME_BYTES + 4 * GIB), blocks=3, sharers=3) == (3, GIB)
     with pytest.raises(SwarmgateError, match="--memory"):
         capacity(sizes, GIB)
 

@@ -62,7 +62,10 @@ class _Writer:
         first = first_opener or (f"{opener}?" if form.bare and not form.closer else opener)
         if form.closer:
             call = self.rule(f'"\\n"? {call} "\\n"? {self.marker(form.closer)}')
-        between = {"list": '", "', "named": opener}.get(form.body, f'"\\n"? {opener}' if form.closer else '"; "')
+        if form.closer and toolbox.parallel:
+            # With only another call or the end to choose from, a model that wants neither would call for ever.
+            return f"{first} {call} ({self.text_until(form.opener)} {call})* TEXT"
+        between = {"list": '", "', "named": opener}.get(form.body, '"; "')
         calls = f"{call} ({between} {call})*" if toolbox.parallel else call
         return f'{first} " "? "[" {calls} "]"' if form.body == "list" else f"{first} {calls}"
 
@@ -76,7 +79,7 @@ class _Writer:
 
     def _call(self, tool: Tool, toolbox: Toolbox) -> str:
         form = toolbox.format
-        schema = tool.parameters | {"type": "object"} if tool.strict or toolbox.required else {"type": "object"}
+        schema = _closed(tool.parameters) if tool.strict or toolbox.required else {"type": "object"}
         if form.body == "named":
             return f"{_quoted(tool.name)} {self.marker(ARGS)} {self.json(schema)}"
         if form.body == "elements" and (parameters := self._elements(schema)) is not None:
@@ -111,6 +114,16 @@ class _Writer:
         if schema.get("type") == "string" and isinstance(words, list) and words and all(map(_is_word, words)):
             return f'({" | ".join(map(_quoted, words))}) "\\n</parameter>"'
         return f'{self.json(definitions | schema)} "\\n</parameter>"'
+
+
+def _closed(parameters: Schema) -> Schema:
+    """A function takes only the parameters that it lists, unless it says otherwise. Small models invent more."""
+    properties, required = parameters.get("properties"), parameters.get("required", [])
+    lists_all = (
+        isinstance(properties, dict) and isinstance(required, list) and all(str(n) in properties for n in required)
+    )
+    is_closed = lists_all and parameters.keys() <= {*FLAT_KEYWORDS, *DEFINITIONS}
+    return ({"additionalProperties": False} if is_closed else {}) | parameters | {"type": "object"}
 
 
 def _is_word(value: Any) -> bool:

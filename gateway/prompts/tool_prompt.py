@@ -10,11 +10,13 @@ Message = dict[str, Any]
 INSTRUCTION = """You can call these functions:
 {tools}
 
-To call one, write:
+To call a function, answer in exactly this form:
 <tool_call>
 {{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>
-Its result comes back inside <tool_response> tags. If no function is needed, answer in plain text."""
+If no function fits, or you have its result already, answer in plain text."""
+# Without this, small models copy the result or make the same call again.
+AFTER_RESULTS = "\n\nIf that is enough, now tell me the answer in your own words."
 
 
 def describe_tools(tools: list[dict[str, Any]]) -> str:
@@ -38,11 +40,12 @@ def results_as_text(messages: list[Message]) -> list[Message]:
     """Results that follow each other make one user message, since many templates want the roles to alternate."""
     rewritten: list[Message] = []
     after_result = False
-    for message in messages:
+    for message, following in zip(messages, [*messages[1:], {"role": "assistant"}], strict=True):
         is_result = message["role"] in ("tool", "function")
-        text = f"<tool_response>\n{message['content']}\n</tool_response>" if is_result else message["content"]
+        text = f"The function returned:\n{message['content']}" if is_result else message["content"]
+        text += AFTER_RESULTS if is_result and following["role"] == "assistant" else ""
         if after_result and (is_result or message["role"] == "user"):
-            rewritten[-1]["content"] += "\n" + text
+            rewritten[-1]["content"] += "\n\n" + text
         else:
             rewritten.append({"role": "user", "content": text} if is_result else message)
             after_result = is_result

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gateway.replies.cursor import Cursor, Waiting
 from gateway.replies.events import Arguments, Call, Reasoning, Text
-from gateway.tools.formats import Toolbox
+from gateway.tools.formats import FALLBACK, Toolbox
 from gateway.tools.reading import CallReader
 
 Piece = Text | Reasoning | Call | Arguments
@@ -62,8 +62,19 @@ class Parser:
         if toolbox.format.bare and not (toolbox.is_enforced and toolbox.format.closer) and first in ("{", "["):
             yield from self._read_calls(calls, marked=False)
         openers = [opener] if not self._layout.is_json or (yield from self._comes_first(opener)) else []
-        while not calls.has_enough and (yield from cursor.until(self._add_content, *openers)):
+        while not calls.has_enough:
+            # After its calls, a model that wasn't taught to wait would make up their results.
+            if (
+                calls.count
+                and (toolbox.required or toolbox.format is FALLBACK)
+                and not (yield from self._comes_first(opener))
+            ):
+                return
+            if not (yield from cursor.until(self._add_content, *openers)):
+                break
             if not (yield from self._read_calls(calls, marked=True)):
+                if toolbox.required or (calls.count and cursor.ended):  # It was cut off.
+                    return
                 self._add_content(opener)
         if self._space and not calls.count:
             self._add(Text(self._space))

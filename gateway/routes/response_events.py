@@ -32,7 +32,6 @@ class Responses:
             "previous_response_id": None,
             "store": False,
             "truncation": "disabled",
-            "usage": None,
             **settings,
         }
 

@@ -48,7 +48,9 @@ class CallReader:
             cursor.at = start
         elif not self.has_enough:
             yield from cursor.skip()
-            yield from cursor.accept(*filter(None, [self._toolbox.format.closer]))
+            closer = self._toolbox.format.closer
+            if closer and not (yield from cursor.accept(closer)) and closer.startswith(cursor.text[cursor.at :]):
+                cursor.at = len(cursor.text)  # The reply was cut off inside it.
         return self.count > before
 
     def _objects(self) -> Waiting[None]:
