@@ -57,8 +57,9 @@ class Endpoint:
         self._client = httpx.Client(base_url=url, headers=headers, timeout=600, limits=httpx.Limits())
         self._model = model or self._client.get("models").raise_for_status().json()["data"][0]["id"]
 
-    def ask(self, question: str, max_tokens: int) -> Timing:
+    def ask(self, question: str, max_tokens: int, **options: Any) -> Timing:
         body = {
+            **options,
             "model": self._model,
             "messages": [{"role": "user", "content": question}],
             "max_tokens": max_tokens,

@@ -7,14 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+from gateway.drafts import Drafts
 from gateway.model import Model
 from gateway.names import Names
 from gateway.settings import HttpSettings
 from swarm_core.errors import SwarmgateError, UnavailableError
 from swarm_core.generation.admission import Limits
+from swarm_core.generation.drafting import Drafting
 from swarm_core.generation.engine import Engine
 from swarm_core.kernels.team import Team
-from swarm_core.machine import usable_cores, usable_memory
+from swarm_core.machine import machine_id, usable_cores, usable_memory
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.hub import HubFiles
 from swarm_core.models.sizing import RUNTIME_BYTES, ends_memory
@@ -26,6 +28,7 @@ from swarm_core.routing.report import describe_swarm
 from swarm_core.routing.revisions import commit_in_use
 from swarm_core.sessions.pool import Pool, PoolLimits
 from swarm_core.sessions.ring import Ring
+from swarm_core.speculation.drafter import Drafter, drafter_memory
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +41,13 @@ class Offer(NamedTuple):
     engine: Engine
     pool: Pool
 
+    def describe(self) -> dict[str, Any]:
+        return {
+            "requests": {"running": len(self.engine.admission.running), "waiting": len(self.engine.admission.waiting)},
+            "computed": dict(self.engine.laps.counts),
+            "routes": self.ring.describe_routes(),
+        }
+
 
 class Catalog:
     """Offers the chosen models or, with none chosen, every hub model that the swarm's servers name."""
@@ -49,7 +59,9 @@ class Catalog:
         self.settings = settings
         self.names = Names(settings, [checkpoint.name for checkpoint in chosen])
         self._node, self._chosen, self._progress = node, chosen, progress
-        self._limits = Limits(settings.max_queue, settings.queue_timeout, settings.recovery_timeout)
+        self._limits = Limits(
+            settings.max_queue, settings.queue_timeout, settings.recovery_timeout, not settings.no_speculation
+        )
         self._pool_limits = PoolLimits(settings.pool_sessions, settings.pool_tokens, settings.pool_timeout)
         self._memory_left = (memory or usable_memory()) - RUNTIME_BYTES
         self._team, self._thread = Team(settings.threads or usable_cores()), ThreadPoolExecutor(1, "ends")
@@ -71,16 +83,17 @@ class Catalog:
         statuses = {peer: member.status for peer, member in members.items() if member.status}
         servers = {**self._directory, **{peer: status.record for peer, status in statuses.items()}}
         swarm = describe_swarm(servers, members.keys() - statuses.keys(), statuses)
-        engines = {offer.model.fingerprint: offer.engine for offer in self.offers.values()}
+        offers = {offer.model.fingerprint: offer for offer in self.offers.values()}
         for model in swarm["models"]:
-            engine = engines.get(model["fingerprint"])
-            load = engine and {"running": len(engine.admission.running), "waiting": len(engine.admission.waiting)}
-            model |= {"offered": engine is not None, "requests": load}
+            offer = offers.get(model["fingerprint"])
+            model |= {"offered": offer is not None} | (offer.describe() if offer else {"requests": None})
         return swarm | {"gateway": {"peer": self._node.id, "tasks": len(asyncio.all_tasks())}}
 
     async def run(self) -> NoReturn:
         try:
             async with asyncio.TaskGroup() as tasks:
+                names = [checkpoint.name for checkpoint in self._chosen]
+                self._drafts = await asyncio.to_thread(Drafts, self.settings.draft, names)
                 for checkpoint in self._chosen:
                     await self._add(checkpoint, tasks)
                 await follow_directory(self._node, partial(self._take_in, tasks), self._lacks_servers)
@@ -131,11 +144,21 @@ class Catalog:
             for other in (offer.model for offer in self.offers.values()):
                 if other.id == name or other.fingerprint == fingerprint:
                     raise SwarmgateError(f"{name} has the name or the weights of {other.id}. Offer one of them.")
-            if (needed := ends_memory(checkpoint)) > self._memory_left:
+            if (needed := ends_memory(checkpoint, self.settings.quant)) > self._memory_left:
                 raise SwarmgateError(f"{name} needs {needed / 2**30:.2f} GiB on the gateway. Raise its --memory.")
             model = await asyncio.to_thread(Model, checkpoint, self._team, self._progress, self.settings)
+            drafting = await asyncio.to_thread(self._drafting, model, needed)
             self._memory_left -= needed
-            ring = Ring(self._node, fingerprint, checkpoint.block_count, model.ends.width)
-            engine = Engine(name, model.ends, ring, self._thread, self._limits)
+            ring = Ring(self._node, fingerprint, checkpoint.block_count, model.ends.width, self.settings.wire_dtype)
+            engine = Engine(name, model.ends, ring, self._thread, self._limits, drafting)
             self.offers[name] = Offer(model, ring, engine, Pool(self._pool_limits))
             tasks.create_task(self.offers[name].engine.run())
+
+    def _drafting(self, model: Model, model_bytes: int) -> Drafting | None:
+        if (draft := self._drafts.for_model(model)) is None:
+            return None
+        if (needed := drafter_memory(draft)) + model_bytes > self._memory_left:
+            raise SwarmgateError(f"{draft.name} needs {needed / 2**30:.2f} GiB on the gateway. Raise its --memory.")
+        drafter = Drafter(draft, self._team.size, self._progress)
+        self._memory_left -= needed
+        return Drafting(drafter, model.ends.vocabulary, machine_id("cpu", self._node.invite.secret))

@@ -28,18 +28,8 @@ class Model:
     def __init__(self, checkpoint: Checkpoint, team: Team, progress: Progress, settings: HttpSettings) -> None:
         self.id, self.fingerprint = checkpoint.name, checkpoint.fingerprint
         self.created = int(time.time())
-        folder = checkpoint.files.tokenizer_folder()
-        try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            # With no files to read, some tokenizer classes make an empty vocabulary and say nothing.
-            if len(self.tokenizer) <= len(self.tokenizer.all_special_ids) + 1:
-                raise ValueError("it has no vocabulary")
-        except Exception as error:  # Each tokenizer class fails in its own way.
-            raise SwarmgateError(
-                f"Can't load the tokenizer of {self.id}: {first_line(error)}. "
-                "Use a copy of the model that has tokenizer.json."
-            ) from error
-        self.defaults, self.pooling = model_defaults(checkpoint), Pooling.of(folder)
+        self.tokenizer = load_tokenizer(checkpoint)
+        self.defaults, self.pooling = model_defaults(checkpoint), Pooling.of(checkpoint.files.tokenizer_folder())
         # One thread, since encoding switches the tokenizer's settings back and forth.
         self._encoding = ThreadPoolExecutor(1, "encoding")
         self.longest_token = max(map(len, self.tokenizer.get_vocab()))
@@ -55,7 +45,7 @@ class Model:
                 raise SwarmgateError(f"The --chat-template fails on a plain message: {first_line(error)}.") from error
         self.template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
         self.filler = Filler(self.tokenizer, settings.fim_format)
-        self.ends = Ends(checkpoint, team, progress)
+        self.ends = Ends(checkpoint, team, progress, settings.quant)
         # Checkpoints often list an end token in only one of these.
         listed = [
             getattr(source, "eos_token_id", None) for source in (checkpoint.config, self.defaults, self.tokenizer)
@@ -71,3 +61,18 @@ class Model:
     async def work(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call a function that uses the tokenizer, off the event loop."""
         return await asyncio.get_running_loop().run_in_executor(self._encoding, function, *arguments)
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    folder = checkpoint.files.tokenizer_folder()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # With no files to read, some tokenizer classes make an empty vocabulary and say nothing.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise ValueError("it has no vocabulary")
+    except Exception as error:  # Each tokenizer class fails in its own way.
+        raise SwarmgateError(
+            f"Can't load the tokenizer of {checkpoint.name}: {first_line(error)}. "
+            "Use a copy of the model that has tokenizer.json."
+        ) from error
+    return tokenizer

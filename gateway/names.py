@@ -13,42 +13,43 @@ MEAN_DEFAULT = ("", "codegen", "copilot-codex", "fastertransformer", "py-model")
 class Names:
     def __init__(self, settings: HttpSettings, chosen: Sequence[str]) -> None:
         """`chosen` are the only models that will be offered, if that is known."""
-
-        def model_id(flag: str, given: str) -> str:
-            folder = as_folder(given)
-            name = folder.resolve().name if folder else given
-            if chosen and name and not _match(name, chosen):
-                raise SwarmgateError(f"{flag} names {given}, which is not offered. Choose from: {', '.join(chosen)}.")
-            return name
-
         pairs = (alias.partition("=") for alias in settings.alias)
-        self._aliases = {name.strip(): model_id("--alias", model.strip()) for name, _, model in pairs}
-        self._default = model_id("--default-model", settings.default_model or "")
-        self._completion = model_id("--completion-model", settings.completion_model or "") or self._default
+        self._aliases = {name.strip(): model_id("--alias", model.strip(), chosen) for name, _, model in pairs}
+        self._default = model_id("--default-model", settings.default_model or "", chosen)
+        self._completion = model_id("--completion-model", settings.completion_model or "", chosen) or self._default
 
     def aliases(self, offered: Sequence[str]) -> dict[str, str]:
-        return {alias: found for alias, model in self._aliases.items() if (found := _match(model, offered))}
+        return {alias: found for alias, model in self._aliases.items() if (found := same_name(model, offered))}
 
     def is_known(self, name: str, offered: Sequence[str]) -> bool:
-        return bool(_match(name, [*offered, *self._aliases]))
+        return bool(same_name(name, [*offered, *self._aliases]))
 
     def resolve(self, name: str, offered: Sequence[str], completes: bool) -> str:
         """`offered` is in order of arrival, so a model that joins never becomes the default."""
-        if alias := _match(name, list(self._aliases)):
+        if alias := same_name(name, list(self._aliases)):
             wanted = self._aliases[alias]
-        elif found := _match(name, offered):
+        elif found := same_name(name, offered):
             return found
         elif name.lower() in MEAN_DEFAULT:
             wanted = (self._completion if completes else self._default) or offered[0]
         else:
             message = f"The model {name[:200]!r} does not exist. This server has: {', '.join(offered)}."
             raise ApiError(404, "model_not_found", message, "model")
-        if not (found := _match(wanted, offered)):
+        if not (found := same_name(wanted, offered)):
             raise UnavailableError(f"{wanted} is not offered yet. Wait while it loads, or start a server for it.")
         return found
 
 
-def _match(name: str, known: Sequence[str]) -> str | None:
+def model_id(flag: str, given: str, chosen: Sequence[str]) -> str:
+    """The operator may name a model by its folder."""
+    folder = as_folder(given)
+    name = folder.resolve().name if folder else given
+    if chosen and name and not same_name(name, chosen):
+        raise SwarmgateError(f"{flag} names {given}, which is not offered. Choose from: {', '.join(chosen)}.")
+    return name
+
+
+def same_name(name: str, known: Sequence[str]) -> str | None:
     """By id, or by id without its owner, in any case."""
     alike = (one for one in known if name.lower() in (one.lower(), one.rpartition("/")[2].lower()))
     return name if name in known else next(alike, None)

@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
-from pydantic import ByteSize, Field, ValidationInfo, field_validator
+from pydantic import ByteSize, Field, ValidationInfo, field_validator, model_validator
 
 from gateway.editing.formats import FormatName
 from gateway.prompts.template_file import read_template
-from swarm_core.settings import CommaSeparated, JoinSettings, Port, ThreadSettings
+from swarm_core.settings import CommaSeparated, ComputeSettings, JoinSettings, Port, Wire
 
 
-class HttpSettings(ThreadSettings):
+class HttpSettings(ComputeSettings):
     """What `up` shares with `gateway`."""
 
     host: str = Field("127.0.0.1", min_length=1)
@@ -43,6 +43,15 @@ class HttpSettings(ThreadSettings):
 
     pool_timeout: float = Field(600, ge=0)
     """Seconds that such a cache is kept without use (default: 600)."""
+
+    draft: CommaSeparated = []
+    """[MODEL=]DRAFT: a small model with the same tokenizer, run here to guess ahead. May be repeated."""
+
+    no_speculation: bool = False
+    """Guess no tokens ahead. Replies are the same either way."""
+
+    wire_dtype: Wire = "float32"
+    """float32, float16 or bfloat16: the last two halve what is sent, and are not exact (default: float32)."""
 
     alias: CommaSeparated = []
     """NAME=MODEL: serve requests for NAME with MODEL. May be repeated."""
@@ -86,6 +95,12 @@ class HttpSettings(ThreadSettings):
         if not all(re.fullmatch(r"[\w.~-]{16,}" if in_url else r"[!-~]+", key, re.ASCII) for key in keys):
             raise ValueError("use 16 or more letters and digits" if in_url else "use ASCII, without spaces")
         return keys
+
+    @model_validator(mode="after")
+    def _check_speculation(self) -> Self:
+        if self.draft and self.no_speculation:
+            raise ValueError("Give --draft or --no-speculation, not both")
+        return self
 
     @field_validator("alias")
     @classmethod

@@ -20,7 +20,7 @@ from swarm_core.blocks import format_blocks, parse_blocks
 from swarm_core.errors import SwarmgateError
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.kernels.team import Team
-from swarm_core.machine import usable_cores
+from swarm_core.machine import machine_id, usable_cores
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.sizing import RUNTIME_BYTES, measure_sizes
 from swarm_core.net.membership import enter_swarm, invitation
@@ -80,10 +80,15 @@ class BlockServer:
                 f"{checkpoint.name} has {count} blocks. Give --blocks or --num-blocks within 0:{count}."
             )
 
-        hardware = Hardware(device, arithmetic(checkpoint, device), Team(settings.threads or usable_cores()), 0)
+        hardware = Hardware(
+            device, arithmetic(checkpoint, device), Team(settings.threads or usable_cores()), 0, settings.quant
+        )
         progress("compiling and checking", 0, 0)
         self._runner_type = self._thread.submit(choose_runner, checkpoint, hardware).result()
-        sizes, memory = measure_sizes(checkpoint, hardware.dtype), settings.memory or device_memory(device)
+        sizes, memory = (
+            measure_sizes(checkpoint, hardware.dtype, settings.quant),
+            settings.memory or device_memory(device),
+        )
         disk = settings.disk_limit if checkpoint.files.commit else float("inf")
         blocks = len(pinned) if pinned else settings.num_blocks
         length, cache_bytes = capacity(
@@ -105,7 +110,8 @@ class BlockServer:
             start=span.start,
             end=span.stop,
             state=State.CHOOSING,
-            precision=str(hardware.dtype).removeprefix("torch."),
+            precision=str(hardware.dtype if settings.quant == "none" else settings.quant).removeprefix("torch."),
+            machine=machine_id(str(device), node.invite.secret),
             pinned=pinned is not None or length == count,
         )
         self.listing = Listing(node, record)

@@ -4,6 +4,7 @@ A cache's steps run in order, one in a pass. A step first cuts the cache back to
 can't run is refused, never skipped or kept waiting for memory. Only idle caches are evicted.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -38,6 +39,7 @@ class Cache:
     key: Key
     blocks: range
     serial: int = -1
+    idle_after: int = -1  # Abandoned steps up to this serial may come after the news that it is idle.
     length: int = 0  # Tokens that are computed, without those of a pass under way.
     pages: list[int] = field(default_factory=list)
     queue: deque["Work"] = field(default_factory=deque)
@@ -48,6 +50,7 @@ class Work:
     cache: Cache
     step: Step
     rows: Any
+    arrived_at: float = field(default_factory=time.monotonic)
 
 
 class Scheduler:
@@ -77,7 +80,7 @@ class Scheduler:
         if step.replay and step.end > cache.length:
             raise RefusedError(Problem.EVICTED, f"it holds {cache.length} tokens, and can't replay {step.end}")
         cache.serial = step.serial
-        self._idle.pop(cache, None)
+        self._wake(cache, step)
         return cache
 
     def submit(self, step: Step, rows: Any) -> None:
@@ -89,9 +92,10 @@ class Scheduler:
         self._queued_tokens += step.size
         self._ready[cache] = None
 
-    def rest(self, key: Key) -> None:
-        if cache := self.caches.get(key):
-            self._idle[cache] = None
+    def rest(self, key: Key, serial: int = -1) -> None:
+        cache = self.caches.get(key)
+        if cache and not 0 <= serial < cache.serial:
+            self._idle[cache], cache.idle_after = None, max(cache.idle_after, serial)
 
     def close(self, key: Key) -> None:
         """For good: no late step opens it again."""
@@ -121,14 +125,15 @@ class Scheduler:
             for cache in [oldest, *sorted(others, key=lambda cache: cache.queue[0].step.size > 1)]:
                 if cache.queue and cache.blocks == oldest.blocks and cache.queue[0].step.size <= room:
                     work = self._dequeue(cache)
-                    self._idle.pop(cache, None)
+                    self._wake(cache, work.step)
+                    self._computing[cache] = work.step  # From now on it can't be evicted.
                     try:
                         self._place(cache, work.step)
                     except RefusedError as refusal:
+                        del self._computing[cache]
                         refuse(work.step, refusal)
                         continue
                     batch.append(work)
-                    self._computing[cache] = work.step
                     room -= work.step.size
         return batch
 
@@ -140,6 +145,10 @@ class Scheduler:
             elif cache in sound:
                 cache.length = step.end
         self._computing.clear()
+
+    def _wake(self, cache: Cache, step: Step) -> None:
+        if step.serial > cache.idle_after:
+            self._idle.pop(cache, None)
 
     def _open(self, step: Step) -> Cache:
         key, blocks = Key.of(step), step.route[0].blocks

@@ -16,7 +16,7 @@ from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.skeleton import context_length
 from swarm_core.net.link import Link
 from swarm_core.net.node import Node
-from swarm_core.protocol.frames import ProtocolError, decode_rows
+from swarm_core.protocol.frames import ProtocolError
 from swarm_core.protocol.messages import (
     Answers,
     Attach,
@@ -31,6 +31,7 @@ from swarm_core.protocol.messages import (
     Status,
     Step,
 )
+from swarm_core.protocol.rows import decode_rows, encode_rows
 from swarm_core.tasks import first_to_end
 
 STATUS_S = 1.0
@@ -80,12 +81,12 @@ class Service:
             case Batch(fingerprint, steps, contacts):
                 for peer, contact in contacts.items():
                     self._node.streams.learn(peer, contact)
-                rows = decode_rows(payload, [step.rows for step in steps], self._width)
+                rows = decode_rows(payload, [(step.rows, step.wire) for step in steps], self._width)
                 self._take(fingerprint, list(zip(steps, rows, strict=True)))
             case Close(cache):
                 self._scheduler.close(Key(link.peer, *cache))
-            case Idle(cache):
-                self._scheduler.rest(Key(link.peer, *cache))
+            case Idle(cache, serial):
+                self._scheduler.rest(Key(link.peer, *cache), serial)
             case Attach(caches):
                 self._attach(link, {Key(link.peer, *cache) for cache in caches})
             case _:
@@ -156,7 +157,7 @@ class Service:
             if route := step.route[1:]:
                 onward[route[0].peer].append((msgspec.structs.replace(step, route=route, replay=False), rows))
             else:
-                answers[step.gateway][step] = rows[step.size - step.keep :]
+                answers[step.gateway][step] = encode_rows(rows[step.size - step.keep :], step.wire)
         fingerprint, known = self._record().fingerprint, self._node.streams.contacts
         for peer, steps in onward.items():
             if peer == self._node.id:
@@ -166,7 +167,7 @@ class Service:
             batch = Batch(
                 fingerprint, [step for step, _ in steps], {other: known[other] for other in ahead & known.keys()}
             )
-            self._neighbour(peer).send(batch, [rows for _, rows in steps])
+            self._neighbour(peer).send(batch, [encode_rows(rows, step.wire) for step, rows in steps])
         for gateway, kept in answers.items():
             if link := self._gateways.get(gateway):
                 link.send(Answers(list(kept)), list(kept.values()))
@@ -205,6 +206,8 @@ class Service:
             tasks=len(asyncio.all_tasks()),
             progress=self._worker.progress,
             draining=self._draining,
+            queue_s=self._worker.queue_s,
+            compute_s=self._worker.compute_s,
             neighbours={peer: speed for peer, link in self._neighbours.items() if (speed := link.speed)},
         )
         self._gateways[gateway].send(status)

@@ -5,10 +5,10 @@ from typing import Self
 from pydantic import ByteSize, Field, field_validator, model_validator
 
 from swarm_core.blocks import parse_blocks
-from swarm_core.settings import DEFAULT_DISK_LIMIT, NodeSettings, ThreadSettings
+from swarm_core.settings import DEFAULT_DISK_LIMIT, ComputeSettings, NodeSettings
 
 
-class TuningSettings(ThreadSettings):
+class TuningSettings(ComputeSettings):
     """What `up` passes on to its servers."""
 
     revision: str | None = None

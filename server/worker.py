@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import NoReturn
@@ -18,6 +19,7 @@ from swarm_core.runners.interface import Runner, Segment
 
 log = logging.getLogger(__name__)
 
+RECENT = 0.2  # A pass's weight in the averages.
 Outputs = list[tuple[Step, Tensor]]
 Refuse = Callable[[Step, RefusedError], None]
 
@@ -28,6 +30,7 @@ class Worker:
         self._runner, self._thread = runner, thread
         self._arrival = asyncio.Event()
         self._passes, self._busy = 0, False
+        self.queue_s = self.compute_s = 0.0
 
     @property
     def progress(self) -> int | None:
@@ -50,6 +53,7 @@ class Worker:
                 await self._arrival.wait()
                 continue
             self._passes, self._busy = self._passes + 1, True
+            started_at = time.monotonic()
             sound: dict[Work, Tensor] = {}
             try:
                 outputs = await loop.run_in_executor(self._thread, self._compute, batch)
@@ -66,6 +70,8 @@ class Worker:
             finally:
                 self._busy = False
                 self.scheduler.end_pass({work.cache for work in sound})
+            self.queue_s += RECENT * (started_at - min(work.arrived_at for work in batch) - self.queue_s)
+            self.compute_s += RECENT * (time.monotonic() - started_at - self.compute_s)
             pass_on([(work.step, rows) for work, rows in sound.items()])
 
     def _compute(self, batch: list[Work]) -> Sequence[Tensor]:

@@ -1,9 +1,12 @@
 """What this machine, or the container on it, allows a node."""
 
 import contextlib
+import hmac
 import os
 import resource
+import socket
 import sys
+import uuid
 from pathlib import Path
 
 import psutil
@@ -45,3 +48,10 @@ def _limits(name: str) -> list[list[str]]:
         with contextlib.suppress(OSError):
             found.append((CGROUPS / group / name).read_text().split())
     return [words for words in found if words and words[0].isdigit()]
+
+
+def machine_id(device: str, salt: bytes) -> str:
+    """The same for servers that compute on the same cores or GPU. It tells outsiders nothing."""
+    boot = Path("/proc/sys/kernel/random/boot_id")  # Containers on one host share it.
+    name = boot.read_text() if boot.exists() else f"{socket.gethostname()} {uuid.getnode()}"
+    return hmac.digest(salt, f"{name} {device}".encode(), "sha256").hex()[:16]

@@ -1,7 +1,7 @@
 """How settings are read: a flag wins over a SWARMGATE_* variable, which wins over `.env`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, IPvAnyAddress, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -14,6 +14,8 @@ def split_commas(value: Any) -> Any:
 
 
 DEFAULT_DISK_LIMIT = 200 << 30
+Wire = Literal["float32", "float16", "bfloat16"]
+Quant = Literal["none", "int8", "int4"]
 Port = Annotated[int, Field(ge=0, le=65535)]
 CommaSeparated = Annotated[list[str], BeforeValidator(split_commas)]  # A flag that may be repeated.
 
@@ -36,9 +38,12 @@ class HomeSettings(Settings):
     home: Path = Path("~/.swarmgate")
 
 
-class ThreadSettings(Settings):
+class ComputeSettings(Settings):
     threads: int | None = Field(None, ge=1, le=1024)
     """CPU threads to compute with (default: one for each core)."""
+
+    quant: Quant = "none"
+    """none, int8 or int4: shrink the weights while loading, at some cost in quality (default: none)."""
 
 
 class JoinSettings(Settings):

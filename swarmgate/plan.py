@@ -15,14 +15,15 @@ from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.sizing import RUNTIME_BYTES, measure_sizes
 from swarm_core.protocol.messages import ServerRecord, State
 from swarm_core.routing.routes import longest_sequence
+from swarm_core.settings import Quant
 
 
 def gib(size: float) -> str:
     return f"{size / 2**30:,.2f} GiB"
 
 
-def print_plan(checkpoint: Checkpoint, memories: Sequence[int], console: Console) -> None:
-    sizes, count = measure_sizes(checkpoint), checkpoint.block_count
+def print_plan(checkpoint: Checkpoint, memories: Sequence[int], quant: Quant, console: Console) -> None:
+    sizes, count = measure_sizes(checkpoint, quant=quant), checkpoint.block_count
     servers: dict[str, ServerRecord] = {}
     table = Table("Machine", "Memory", "Blocks", "Download", "Cache, tokens", box=None)
     for name, memory in ((str(number), memory) for number, memory in enumerate(memories, 1)):
@@ -39,7 +40,8 @@ def print_plan(checkpoint: Checkpoint, memories: Sequence[int], console: Console
 
     weights = str(checkpoint.dtype).removeprefix("torch.")
     console.print(f"{checkpoint.name}: {count} blocks, {gib(sum(sizes.block_bytes) + sizes.ends_download)} in all.")
-    console.print(f"Precision: {weights} weights and a float32 cache, as on CPUs. A GPU's cache is {weights}.\n")
+    kept = weights if quant == "none" else quant
+    console.print(f"Precision: {kept} weights and a float32 cache, as on CPUs. A GPU's cache is {weights}.\n")
     console.print(table)
     gateway_memory = RUNTIME_BYTES + sizes.ends_memory
     console.print(f"\nThe gateway downloads {gib(sizes.ends_download)} and needs {gib(gateway_memory)} of memory.")

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ByteSize, Field
 
 from gateway.settings import HttpSettings
 from server.settings import TuningSettings
-from swarm_core.settings import JoinSettings, Settings, split_commas
+from swarm_core.settings import JoinSettings, Quant, Settings, split_commas
 
 
 class UpSettings(HttpSettings, TuningSettings):
@@ -30,6 +30,9 @@ class PlanSettings(Settings):
 
     revision: str | None = None
     """Branch, tag or commit of a hub model (default: main)."""
+
+    quant: Quant = "none"
+    """none, int8 or int4, as the servers will have it (default: none)."""
 
 
 class StatusSettings(JoinSettings):

@@ -16,7 +16,7 @@ from swarm_core.models.checkpoint import open_checkpoint
 from swarm_core.net.addresses import bind
 from swarm_core.progress import unreported
 from swarm_core.routing.directory import Listing
-from tests.swarm import Swarm
+from tests.swarm import LOCAL, Swarm
 from tests.tiny import reference
 
 
@@ -35,6 +35,7 @@ class Site:
         options = {"base_url": f"{url}/v1", "api_key": key, "max_retries": 0, "timeout": 120}
         self.sdk = openai.OpenAI(**options, _strict_response_validation=True)
         self.offer = self.catalog.find(None)
+        self.offer.ring.pace = lambda route: LOCAL
         self.name, self.tokenizer = self.offer.model.id, self.offer.model.tokenizer
         return self
 
@@ -46,8 +47,9 @@ class Site:
 
     @property
     def computed(self):
-        """Tokens so far."""
-        return self.servers[0].runner.computed // 2
+        """Tokens so far, without wrong guesses."""
+        counts = self.offer.engine.laps.counts
+        return self.servers[0].runner.computed // 2 - counts["guessed"] + counts["accepted"]
 
     def post(self, route, **body):
         response = self.http.post(route, json=body)

@@ -22,12 +22,15 @@ from swarm_core.net.addresses import Listening
 from swarm_core.net.invite import Invite
 from swarm_core.net.node import join_swarm
 from swarm_core.protocol.messages import ServerRecord, Status
+from swarm_core.routing.pace import Pace
 from swarm_core.runners.fused import FusedRunner
 from swarm_core.runners.interface import Hardware
 from swarm_core.sessions.pool import Pool, PoolLimits
 from swarm_core.sessions.ring import Ring
 
 LOOPBACK = Listening()
+# Loopback delays on a busy machine could otherwise be taken for a network's.
+LOCAL = Pace(compute_s=0.004, busiest_s=0.004, delay_s=0, row_s=1e-9, machines=frozenset())
 NO_POOL = PoolLimits(sessions=0)
 
 
@@ -99,11 +102,12 @@ class Server:
 
 
 class Gateway:
-    def __init__(self, node, checkpoint, limits, pool):
+    def __init__(self, node, checkpoint, limits, pool, drafting, wire):
         self.pool = Pool(pool)
         self.node, self.ends = node, Ends(checkpoint, Team(1))
-        self.ring = Ring(node, checkpoint.fingerprint, checkpoint.block_count, self.ends.width)
-        self.engine = Engine("m", self.ends, self.ring, ThreadPoolExecutor(1), limits)
+        self.ring = Ring(node, checkpoint.fingerprint, checkpoint.block_count, self.ends.width, wire)
+        self.ring.pace = lambda route: LOCAL
+        self.engine = Engine("m", self.ends, self.ring, ThreadPoolExecutor(1), limits, drafting)
 
     async def meet(self, servers):
         self.ring.roster.meet({server.node.id: server.record() for server in servers})
@@ -149,8 +153,10 @@ class Swarm(contextlib.AsyncExitStack):
             self.callback(self.servers[-1].runner.gate.set)
         return self.servers[-len(spans) :]
 
-    async def gateway(self, pool=NO_POOL, **limits):
-        gateway = Gateway(await self.node(None), self.checkpoint, Limits(**limits), pool)
+    async def gateway(self, pool=NO_POOL, drafting=None, wire="float32", **limits):
+        gateway = Gateway(
+            await self.node(None), self.checkpoint, Limits(**{"speculation": False, **limits}), pool, drafting, wire
+        )
         self.background(gateway.engine.run())
         self.callback(gateway.engine.stop)
         await gateway.meet(self.servers)

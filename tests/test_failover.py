@@ -110,7 +110,7 @@ def test_a_terminated_server_drains_and_withdraws_its_record(swarm, undisturbed)
     with Command("status", "--join", swarm.invite, "--json") as status:
         assert status.process.wait(120) == 0
         (model,) = json.loads(status.output)["models"]
-    assert (model["complete"], model["coverage"], len(model["servers"])) == (True, [2, 2, 1, 1], 3)
+    assert (model["complete"], sorted(model["coverage"]), len(model["servers"])) == (True, [1, 1, 2, 2], 3)
 
 
 def test_when_the_last_holder_is_killed_a_server_moves_over_and_the_reply_goes_on(swarm, undisturbed):

@@ -8,8 +8,9 @@ import pytest
 
 from server.pages import PageTable
 from server.scheduler import Key, RefusedError, Scheduler
-from swarm_core.generation import jobs
-from swarm_core.generation.jobs import PREFILL_ALONE, PREFILL_BESIDE_TYPING, Job, Tenant
+from swarm_core.generation import planning
+from swarm_core.generation.jobs import Job, Tenant
+from swarm_core.generation.planning import PREFILL_ALONE, PREFILL_BESIDE_TYPING
 from swarm_core.generation.seating import seat
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.protocol.messages import Failure, Hop, Problem
@@ -76,8 +77,8 @@ async def test_a_cancelled_request_stops_within_a_step_and_keeps_its_prefill(swa
 
 
 async def test_keystrokes_go_ahead_of_a_long_prefill_and_leave_other_sessions_alone(swarm, pair, greedy, monkeypatch):
-    monkeypatch.setattr(jobs, "URGENT_S", 600)
-    monkeypatch.setattr(jobs, "AGING", 0)
+    monkeypatch.setattr(planning, "URGENT_S", 600)
+    monkeypatch.setattr(planning, "AGING", 0)
     gateway = await swarm.gateway(PoolLimits(sessions=3))
     await gateway.generate(prompt(1, 100), 5)
     for length in range(250, 270):
@@ -199,7 +200,7 @@ class World:
                 job, step = steps[work.step], work.step
                 for at, slot in enumerate(Segment(step.start, step.size, work.cache.pages).slots, step.start):
                     self.slots[slot] = (job.tenant.owner, *job.tokens[: at + 1])
-                self.running[job].session.confirm(step)
+                self.running[job].session.confirm(step, step.end)
             self.scheduler.end_pass([work.cache for work in batch])
 
     def retire(self, now):

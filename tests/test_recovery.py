@@ -8,7 +8,7 @@ import torch
 
 from server import service
 from swarm_core.errors import UnavailableError
-from swarm_core.generation import engine
+from swarm_core.generation import laps
 from swarm_core.net import link
 from swarm_core.protocol.frames import LENGTHS, encode_frame
 from swarm_core.protocol.messages import Answers, Batch
@@ -182,7 +182,7 @@ async def test_a_server_whose_computation_fails_is_left_and_then_avoided(swarm, 
 
 
 async def test_retries_are_bounded(swarm, monkeypatch):
-    monkeypatch.setattr(engine, "MAX_FAILURES", 3)
+    monkeypatch.setattr(laps, "MAX_FAILURES", 3)
     (broken,) = await swarm.serve((0, 4))
     gateway = await swarm.gateway()
     broken.runner.tamper = fail

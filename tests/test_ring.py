@@ -6,7 +6,7 @@ import pytest
 
 from server import service
 from swarm_core.errors import OverloadedError
-from swarm_core.generation.jobs import PREFILL_ALONE, PREFILL_BESIDE_STREAMS
+from swarm_core.generation.planning import PREFILL_ALONE, PREFILL_BESIDE_STREAMS
 from swarm_core.generation.sampling import DeadEndError
 from tests.swarm import prompt, signal_daemon, until
 

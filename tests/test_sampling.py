@@ -1,8 +1,11 @@
+import random
+
 import pytest
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, TopPLogitsWarper
 
 from swarm_core.errors import UnavailableError
+from swarm_core.generation.nucleus import Nucleus
 from swarm_core.generation.sampling import Sampler, Sampling, sampling_config
 from tests.tiny import reference, save_model
 
@@ -65,3 +68,19 @@ def test_no_token_is_picked_from_nan(model):
     sampler = sampler_for(model, temperature=0)
     with pytest.raises(UnavailableError, match="not finite"):
         sampler.pick(PROMPT, torch.tensor([1.0, torch.nan, 2.0]))
+
+
+@pytest.mark.parametrize("top_p", [0, 0.1, 0.5, 0.9, 0.999])
+def test_the_quick_top_p_keeps_what_transformers_does(top_p):
+    torch.manual_seed(0)
+    for spread in (0.1, 1, 3, 10) * 5:
+        scores = (torch.randn(1, 5000) * spread).masked_fill(torch.rand(5000) < 0.1, -torch.inf)
+        assert torch.equal(Nucleus(top_p)(None, scores), TopPLogitsWarper(top_p)(None, scores))
+
+
+def test_unseeded_draws_follow_the_probabilities(model):
+    random.seed(0)
+    sampler, shares = sampler_for(model), torch.tensor([0, 0.7, 0, 0.2, 0.1, 0])
+    counts = torch.tensor([sampler.pick(PROMPT, shares.log()).id for _ in range(3000)]).bincount(minlength=6)
+    assert counts[shares == 0].sum() == 0
+    torch.testing.assert_close(counts / 3000, shares, atol=0.03, rtol=0)

@@ -82,7 +82,7 @@ class World:
             if isinstance(outcome, Failure):
                 session.fail(outcome)
             else:
-                session.confirm(step)
+                session.confirm(step, step.end)
                 tokens += [outcome] * step.keep
         raise AssertionError("no progress")
 

@@ -21,6 +21,7 @@ class Limits:
     max_queue: int = 256
     queue_timeout: float = 120
     recovery_timeout: float = 30
+    speculation: bool = True
 
 
 class Admission:
@@ -56,7 +57,7 @@ class Admission:
         """In order of arrival, but for those that wait to share another's prefill."""
         blocked = False
         for job in list(self.waiting):
-            may_start = not blocked and len(self.running) < MAX_RUNNING and now >= job.not_before and not job.in_flight
+            may_start = not blocked and len(self.running) < MAX_RUNNING and now >= job.not_before and not job.laps
             place = seat(job, self._ring) if may_start else Wait.FOR_ROOM
             if isinstance(place, Entry):
                 self.waiting.remove(job)
@@ -76,9 +77,10 @@ class Admission:
         """The running jobs that have a server for every block."""
         whole = {}
         for job, entry in list(self.running.items()):
-            if not job.in_flight and now < job.not_before:
+            job.is_held_up = bool(job.laps and self._ring.unwanted(entry.session))
+            if not job.laps and now < job.not_before:
                 continue
-            if not job.in_flight and (missing := self._ring.mend(entry.session, job.max_length)):
+            if not job.laps and (missing := self._ring.mend(entry.session, job.max_length)):
                 if job.stranded_at is None:
                     self._ring.rest(entry.session)
                 self._strand(job, self._ring.missing_blocks or missing, now)
@@ -102,7 +104,7 @@ class Admission:
         job.output.put_nowait(error)
         if job in self.waiting:
             self.waiting.remove(job)
-        elif job.in_flight:
+        elif job.laps:
             self.running[job].leaving = True
         else:
             self.retire(job)

@@ -1,6 +1,7 @@
 """Pick tokens as transformers' `generate()` does."""
 
 import copy
+import random
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessor
+from transformers import GenerationConfig, LogitsProcessor, TopPLogitsWarper
 
 from swarm_core.errors import SwarmgateError, UnavailableError, first_line
+from swarm_core.generation.nucleus import Nucleus
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.internals import logits_processors
 
@@ -105,12 +107,12 @@ class Sampler:
         self._end_tokens, self._logprobs = set(config.eos_token_id or ()), sampling.logprobs
         self._constraint = sampling.constraint and sampling.constraint.copy()
         added = [*sampling.processors, *([_Constrained(self._constraint)] if self._constraint else [])]
-        self._processors = logits_processors(model, config, prompt_length, added)
-        self._random = torch.Generator() if config.do_sample else None
-        if self._random and seed is None:
-            self._random.seed()
-        elif self._random and seed is not None:
-            self._random.manual_seed(seed)
+        self._processors = [
+            Nucleus(processor.top_p) if type(processor) is TopPLogitsWarper else processor
+            for processor in logits_processors(model, config, prompt_length, added)
+        ]
+        self._samples: bool = config.do_sample
+        self._random = None if seed is None else torch.Generator().manual_seed(seed)
 
     @torch.inference_mode()
     def pick(self, tokens: Sequence[int], logits: Tensor, unguided: Tensor | None = None) -> Token:
@@ -140,8 +142,11 @@ class Sampler:
         best = int(scores.numpy().argmax())  # A NaN counts as the largest.
         if not scores[0, best] > -torch.inf:
             raise ValueError("they ban every token, or overflow")
-        if self._random is None or scores[0, best] == torch.inf:
+        if not self._samples or scores[0, best] == torch.inf:
             return best
+        if self._random is None:  # torch draws a number for each word, which only a seed obliges us to.
+            sums = scores.softmax(-1)[0].cumsum(0, dtype=torch.float64).numpy()
+            return int(sums.searchsorted(random.random() * sums[-1], "right"))
         return int(torch.multinomial(scores.softmax(-1), 1, generator=self._random))
 
 

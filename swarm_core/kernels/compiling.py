@@ -49,6 +49,11 @@ def entry_point(function: Function) -> Function:
     return _compiler(cached=True)(function)
 
 
+def loose_entry_point(function: Function) -> Function:
+    """The same, for one whose sums may be reordered and whose numbers are finite."""
+    return _compiler(cached=True, fastmath=True)(function)
+
+
 def kernel(function: Function) -> Function:
     """A kernel that only other kernels call. Its sums may be reordered, which lets them use vectors."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "fastmath": {"reassoc", "contract", "nsz"}}

@@ -1,4 +1,4 @@
-"""Products of float32 rows with weights that keep their checkpoint's width."""
+"""Products of float32 rows with weights that keep their checkpoint's width, or are quantized."""
 
 from functools import cache
 
@@ -7,10 +7,20 @@ import torch
 
 from swarm_core.kernels.compiling import Array, compile_lock, entry_point, kernel
 from swarm_core.kernels.memory import weight_array
+from swarm_core.kernels.quantizing import BITS, GROUP, in_groups, quantize, two_to_a_byte
 from swarm_core.kernels.team import Team, first_task, next_task
-from swarm_core.kernels.tile import MAX_ROWS, PANEL, multiply_tile
+from swarm_core.kernels.tile import MAX_ROWS, PANEL, SCALE_ROWS, most_panels, multiply_tile
+from swarm_core.settings import Quant
 
-STORED_AS = {torch.bfloat16: np.uint16, torch.float16: np.int16, torch.float32: np.float32}
+Format = torch.dtype | Quant
+STORED_AS: dict[Format, type] = {
+    torch.bfloat16: np.uint16,
+    torch.float16: np.int16,
+    torch.float32: np.float32,
+    "int8": np.int8,
+    "int4": np.uint8,
+}
+FORMATS = {np.dtype(kind): name for name, kind in STORED_AS.items()}
 PRODUCTS_WORTH_A_THREAD = 1 << 19  # Below this, a helper would wake too late to help.
 
 
@@ -18,25 +28,42 @@ def padded(size: int) -> int:
     return -(-size // PANEL) * PANEL
 
 
-def empty_panels(count: int, outputs: int, depth: int, dtype: torch.dtype) -> Array:
-    """Room for `count` matrices of one shape: [count, panels, depth, 16]."""
-    return weight_array((count, padded(outputs) // PANEL, depth, PANEL), STORED_AS[dtype])
+def empty_panels(count: int, outputs: int, depth: int, stored_as: Format) -> Array:
+    """Room for `count` matrices of one shape: [count, panels, rows, 16]."""
+    return weight_array((count, padded(outputs) // PANEL, _panel_rows(depth, stored_as), PANEL), STORED_AS[stored_as])
 
 
 def pack_rows(panels: Array, first_output: int, weight: torch.Tensor) -> None:
-    """Write `weight`, [outputs, depth] in the panels' own format, at a multiple of 16 outputs."""
-    bits = weight.view(torch.int16) if weight.element_size() == 2 else weight
-    rows = bits.numpy().view(panels.dtype)
-    for start in range(0, len(rows), PANEL):
-        part = rows[start : start + PANEL]
-        panels[(first_output + start) // PANEL, :, : len(part)] = part.T
+    """Write `weight`, [outputs, depth], at a multiple of 16 outputs."""
+    stored_as, first = FORMATS[panels.dtype], first_output // PANEL
+    if len(weight) % PANEL:
+        weight = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % PANEL))
+    target = panels[first : first + len(weight) // PANEL]
+    if isinstance(stored_as, str):
+        codes, scales = quantize(weight, stored_as)
+        codes = two_to_a_byte(codes) if stored_as == "int4" else codes
+        groups = target.view(np.int8).reshape(len(target), scales.shape[1], -1, PANEL)
+        groups[:, :, SCALE_ROWS:] = codes.numpy().reshape(len(target), PANEL, *codes.shape[1:]).transpose(0, 2, 3, 1)
+        by_group = scales.view(len(target), PANEL, -1).transpose(1, 2).contiguous().flatten().view(torch.int8)
+        groups[:, :, :SCALE_ROWS] = by_group.numpy().reshape(len(target), -1, SCALE_ROWS, PANEL)
+    else:
+        bits = weight.to(stored_as).view(torch.int16 if stored_as.itemsize == 2 else stored_as)
+        target[:] = bits.numpy().view(panels.dtype).reshape(len(target), PANEL, -1).transpose(0, 2, 1)
+
+
+def _panel_rows(depth: int, stored_as: Format) -> int:
+    if isinstance(stored_as, str):
+        return in_groups(depth) // GROUP * (SCALE_ROWS + GROUP * BITS[stored_as] // 8)
+    return depth
 
 
 def multiply(team: Team, x: torch.Tensor, panels: Array, outputs: int) -> torch.Tensor:
     """x[..., depth] @ weight.T, for a weight in panels."""
-    rows = x.reshape(-1, x.shape[-1]).contiguous().numpy()
-    if rows.shape[1] != panels.shape[1] or rows.dtype != np.float32:
-        raise ValueError(f"expected float32 rows of {panels.shape[1]}, got {rows.dtype} rows of {rows.shape[1]}")
+    rows, stored_as = x.reshape(-1, x.shape[-1]).contiguous().numpy(), FORMATS[panels.dtype]
+    if _panel_rows(rows.shape[1], stored_as) != panels.shape[1] or rows.dtype != np.float32:
+        raise ValueError(f"{rows.dtype} rows of {rows.shape[1]} don't fit panels with rows of {panels.shape[1]}")
+    if isinstance(stored_as, str) and rows.shape[1] % GROUP:
+        rows = np.pad(rows, [(0, 0), (0, -rows.shape[1] % GROUP)])
     out = torch.empty(len(rows), len(panels) * PANEL)
     members = min(team.size, 1 + len(rows) * panels.size // PRODUCTS_WORTH_A_THREAD)
     team.run(_multiply, members, rows, panels, out.numpy(), phases=1, members=members)
@@ -44,9 +71,9 @@ def multiply(team: Team, x: torch.Tensor, panels: Array, outputs: int) -> torch.
 
 
 @cache
-def compile_multiply(dtype: torch.dtype) -> None:
+def compile_multiply(stored_as: Format) -> None:
     with compile_lock():
-        multiply(Team(1), torch.zeros(1, 1), empty_panels(1, 1, 1, dtype)[0], 1)
+        multiply(Team(1), torch.zeros(1, 1), empty_panels(1, 1, 1, stored_as)[0], 1)
 
 
 @entry_point
@@ -72,18 +99,20 @@ def product(x: Array, panels: Array, out: Array, add: np.bool_) -> None:
     """out = x @ panels, or += with `add`, on one thread. Only the first `x.shape[1]` steps of depth are read."""
     rows, depth = x.shape
     tiles = -(-rows // MAX_ROWS)
-    together = 4 // rows if 0 < rows <= 2 else 1
-    step_bytes = PANEL * panels.itemsize
+    together = most_panels(-(-rows // max(tiles, 1)))
+    step_bytes = PANEL * panels.itemsize if panels.itemsize > 1 else -(-panels.strides[0] // depth)
     first = 0
     while first < len(panels):
-        count = together if first + together <= len(panels) else 1
+        count = together
+        while first + count > len(panels):
+            count //= 2
         for tile in range(tiles):
             if tiles == 1:
                 pace, ahead = step_bytes, 2048 // count
             else:
-                # Each tile fetches its part of the next panel, so memory is read while all of them compute.
+                # Each tile fetches its part of the next panels, so memory is read while all of them compute.
                 pace = -(-step_bytes // tiles)
-                ahead = panels.strides[0] + tile * pace * depth
+                ahead = panels.strides[0] * count + tile * pace * depth
             top, bottom = rows * tile // tiles, rows * (tile + 1) // tiles
             target = out[top:bottom, first * PANEL :]
             multiply_tile(x[top:bottom], panels[first : first + count], target, add, ahead, pace)

@@ -40,7 +40,7 @@ def _exp(_: Any, x: Any) -> Any:
 
 
 @instruction
-def _larger(_: Any, first: Any, second: Any) -> Any:
+def larger(_: Any, first: Any, second: Any) -> Any:
     """max() of two numbers, in the form that LLVM will reduce with vectors."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -88,11 +88,11 @@ def gate_with_silu(gate: Array, up: Array, out: Array) -> None:
 def softmax(scores: Array) -> None:
     largest = scores[0]
     for i in range(len(scores)):
-        largest = _larger(largest, scores[i])
+        largest = larger(largest, scores[i])
     total = F32(0)
     for i in range(len(scores)):
         # The floor keeps the result clear of subnormal numbers, which cost a hundred cycles each.
-        scores[i] = _exp(_larger(scores[i] - largest, F32(-60)))
+        scores[i] = _exp(larger(scores[i] - largest, F32(-60)))
         total += scores[i]
     scale = F32(1) / total
     for i in range(len(scores)):

@@ -4,9 +4,12 @@ A panel holds the weights of 16 outputs, [depth, 16], so that it is read front t
 a few rows of input by a few panels and keeps its sums in registers. Every sum runs over the depth in
 order, whatever the tile's shape: a row's result does not depend on the rows that it is batched with.
 
-numba has no 16-bit floats, so uint16 arrays hold bfloat16 and int16 arrays hold float16.
+numba has no 16-bit floats, so uint16 arrays hold bfloat16 and int16 arrays hold float16. Quantized
+panels are a series of groups: two rows of bytes with the 16 outputs' bfloat16 scales, then the codes of 32
+steps. int8 arrays hold one step in a row, and uint8 arrays two, the first in the low halves.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -14,19 +17,39 @@ from numba import types
 from numba.core import cgutils
 
 from swarm_core.kernels.compiling import instruction
+from swarm_core.kernels.quantizing import GROUP
 
 PANEL = 16
-MAX_ROWS = 6  # 12 of AVX2's 16 registers, or 24 of NEON's 32.
-# (rows, panels). Few rows take several panels, to keep enough independent sums going.
-SHAPES = [(1, 4), (2, 2), *((rows, 1) for rows in range(1, MAX_ROWS + 1))]
+MAX_ROWS = 6
+SCALE_ROWS = 2
+# The (rows, panels) whose sums fit the registers: 12 of AVX2's 16, and 24 of the 32 of NEON or AVX-512.
+NARROW_SHAPES = [(1, 4), (1, 2), (2, 2), *((rows, 1) for rows in range(1, MAX_ROWS + 1))]
+WIDE_SHAPES = [(rows, count) for rows in range(1, MAX_ROWS + 1) for count in (4, 2, 1)]
 
 FLOAT, WORD, LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-FLOATS = ir.VectorType(FLOAT, PANEL)
+FLOATS, WORDS = ir.VectorType(FLOAT, PANEL), ir.VectorType(WORD, PANEL)
+
+
+def _is_wide(context: Any) -> bool:
+    return "+avx512f" in context.codegen().magic_tuple()[2]
+
+
+@instruction
+def most_panels(_: Any, rows: Any) -> Any:
+    """That a tile of this many rows can take. Half as many will do too."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if _is_wide(context):
+            return LONG(4)
+        one, two = (builder.icmp_signed("==", values[0], LONG(rows)) for rows in (1, 2))
+        return builder.select(one, LONG(4), builder.select(two, LONG(2), LONG(1)))
+
+    return types.intp(types.intp), emit
 
 
 @instruction
 def multiply_tile(_: Any, x: Any, panels: Any, out: Any, add: Any, ahead: Any, pace: Any) -> Any:
-    """out[rows, 16 * n] = x[rows, depth] @ panels[n, depth, 16], or += with `add`. (rows, n) is in SHAPES.
+    """out[rows, 16 * n] = x[rows, depth] @ panels[n, depth, 16], or += with `add`. See `most_panels` for n.
 
     Meanwhile it prefetches `pace` bytes for each step of depth, starting `ahead` bytes past each panel's start.
     """
@@ -36,7 +59,7 @@ def multiply_tile(_: Any, x: Any, panels: Any, out: Any, add: Any, ahead: Any, p
         done = builder.append_basic_block("done")
         shape = builder.add(builder.mul(tile.x.shape[0], LONG(100)), tile.panels.shape[0])
         switch = builder.switch(shape, done)
-        for rows, count in SHAPES:
+        for rows, count in WIDE_SHAPES if _is_wide(context) else NARROW_SHAPES:
             case = builder.append_basic_block(f"tile{rows}x{count}")
             switch.add_case(LONG(rows * 100 + count), case)
             builder.position_at_end(case)
@@ -70,31 +93,70 @@ class _Tile:
         self.stored = signature.args[1].dtype
         triple, _, features = context.codegen().magic_tuple()
         self.converts_halves = not triple.startswith("x86") or "+f16c" in features
+        self.in_pairs = self.stored == types.uint16 and not _is_wide(context)
 
     def emit(self, rows: int, count: int) -> None:
         builder = self.builder
         sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(count)] for _ in range(rows)]
-        with cgutils.for_range(builder, self.x.shape[1]) as step:
-            weights = []
-            for panel in range(count):
-                self._prefetch(panel, step.index)
-                weights.append(self._widen(self.panels.at(panel, builder.mul(step.index, LONG(PANEL)))))
-            for row in range(rows):
-                one = builder.insert_element(FLOATS(None), builder.load(self.x.at(row, step.index)), WORD(0))
-                inputs = self._shuffle(one, one, [0] * PANEL)
-                for weight, total in zip(weights, sums[row], strict=True):
-                    product = self._call(f"llvm.fmuladd.v{PANEL}f32", FLOATS, weight, inputs, builder.load(total))
-                    builder.store(product, total)
+        if self.stored in (types.int8, types.uint8):
+            self._quantized_steps(sums, range(count))
+        else:
+            with cgutils.for_range(builder, self.x.shape[1]) as step:
+                self._prefetch(range(count), step.index)
+                self._multiply(sums, step.index, [self._widen(self._row(panel, step.index)) for panel in range(count)])
         for row in range(rows):
             for panel, total in enumerate(sums[row]):
                 self._store(builder.load(total), self.out.at(row, LONG(panel * PANEL)))
+
+    def _quantized_steps(self, sums: list[list[Any]], panels: range) -> None:
+        builder, halves = self.builder, self.stored == types.uint8
+        code_rows = GROUP // 2 if halves else GROUP
+        with cgutils.for_range(builder, builder.udiv(self.x.shape[1], LONG(GROUP))) as group:
+            top = builder.mul(group.index, LONG(SCALE_ROWS + code_rows))
+            scales = [self._bfloats(self._row(panel, top)) for panel in panels]
+            with cgutils.for_range(builder, LONG(code_rows // 4)) as line:  # Four rows are a cache line.
+                first = builder.mul(line.index, LONG(4))
+                step = builder.add(builder.mul(group.index, LONG(GROUP)), builder.mul(first, LONG(1 + halves)))
+                self._prefetch(panels, step)
+                for row in range(4):
+                    at = builder.add(builder.add(top, first), LONG(SCALE_ROWS + row))
+                    for codes in zip(*(self._codes(self._row(panel, at), halves) for panel in panels), strict=True):
+                        reals = (builder.sitofp(code, FLOATS) for code in codes)
+                        self._multiply(sums, step, list(map(builder.fmul, reals, scales)))
+                        step = builder.add(step, LONG(1))
+
+    def _codes(self, address: Any, halves: bool) -> list[Any]:
+        builder = self.builder
+        words = builder.sext(self._load(address, ir.VectorType(ir.IntType(8), PANEL)), WORDS)
+        if not halves:
+            return [words]
+        low = builder.ashr(builder.shl(words, WORDS([28] * PANEL)), WORDS([28] * PANEL))
+        return [low, builder.ashr(words, WORDS([4] * PANEL))]
+
+    def _multiply(self, sums: list[list[Any]], step: Any, weights: Sequence[Any]) -> None:
+        builder = self.builder
+        for row, totals in enumerate(sums):
+            one = builder.insert_element(FLOATS(None), builder.load(self.x.at(row, step)), WORD(0))
+            inputs = self._shuffle(one, one, [0] * PANEL)
+            for weight, total in zip(weights, totals, strict=True):
+                product = self._call(f"llvm.fmuladd.v{PANEL}f32", FLOATS, weight, inputs, builder.load(total))
+                builder.store(product, total)
+
+    def _row(self, panel: int, row: Any) -> Any:
+        return self.panels.at(panel, self.builder.mul(row, LONG(PANEL)))
+
+    def _bfloats(self, address: Any) -> Any:
+        words = self.builder.zext(self._load(address, ir.VectorType(ir.IntType(16), PANEL)), WORDS)
+        return self.builder.bitcast(self.builder.shl(words, WORDS([16] * PANEL)), FLOATS)
 
     def _widen(self, address: Any) -> Any:
         """16 weights as float32."""
         builder = self.builder
         if self.stored == types.float32:
             return self._load(address, FLOATS)
-        if self.stored == types.uint16:
+        if self.stored == types.uint16 and not self.in_pairs:
+            return self._bfloats(address)
+        if self.in_pairs:
             # One shift gives the even outputs and one mask the odd. `_store` puts them back in order.
             words = ir.VectorType(WORD, PANEL // 2)
             pairs = self._load(address, words)
@@ -103,22 +165,22 @@ class _Tile:
         if self.converts_halves:
             return builder.fpext(self._load(address, ir.VectorType(ir.HalfType(), PANEL)), FLOATS)
         # Without F16C, as in many virtual machines: move the fields into place, then correct the exponent's bias.
-        words = ir.VectorType(WORD, PANEL)
-        bits = builder.sext(self._load(address, ir.VectorType(ir.IntType(16), PANEL)), words)
-        bits = builder.and_(builder.shl(bits, words([13] * PANEL)), words([~0x70000000] * PANEL))
+        bits = builder.sext(self._load(address, ir.VectorType(ir.IntType(16), PANEL)), WORDS)
+        bits = builder.and_(builder.shl(bits, WORDS([13] * PANEL)), WORDS([~0x70000000] * PANEL))
         return builder.fmul(builder.bitcast(bits, FLOATS), FLOATS([2.0**112] * PANEL))
 
     def _store(self, total: Any, address: Any) -> None:
         builder = self.builder
-        if self.stored == types.uint16:
+        if self.in_pairs:
             total = self._shuffle(total, total, [lane // 2 + lane % 2 * 8 for lane in range(PANEL)])
         total = builder.select(self.add, builder.fadd(total, self._load(address, FLOATS)), total)
         builder.store(total, builder.bitcast(address, FLOATS.as_pointer()), align=1)
 
-    def _prefetch(self, panel: int, step: Any) -> None:
+    def _prefetch(self, panels: range, step: Any) -> None:
         offset = self.builder.add(self.ahead, self.builder.mul(step, self.pace))
-        address = cgutils.pointer_add(self.builder, self.panels.at(panel, LONG(0)), offset, cgutils.voidptr_t)
-        self._call("llvm.prefetch.p0", ir.VoidType(), address, WORD(0), WORD(2), WORD(1))
+        for panel in panels:
+            address = cgutils.pointer_add(self.builder, self.panels.at(panel, LONG(0)), offset, cgutils.voidptr_t)
+            self._call("llvm.prefetch.p0", ir.VoidType(), address, WORD(0), WORD(2), WORD(1))
 
     def _load(self, address: Any, kind: Any) -> Any:
         return self.builder.load(self.builder.bitcast(address, kind.as_pointer()), align=1)

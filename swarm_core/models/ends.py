@@ -8,16 +8,21 @@ from torch import Tensor, nn
 
 from swarm_core.kernels.team import Team
 from swarm_core.models.checkpoint import Checkpoint
+from swarm_core.models.matrices import Panels
 from swarm_core.models.packed import load_packed
 from swarm_core.models.skeleton import Leave, Skeleton, assign, context_length
 from swarm_core.models.weights import Weights
 from swarm_core.progress import Progress, unreported
+from swarm_core.settings import Quant
 
 
 class Ends:
     """For one thread at a time."""
 
-    def __init__(self, checkpoint: Checkpoint, team: Team, progress: Progress = unreported) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, team: Team, progress: Progress = unreported, quant: Quant = "none"
+    ) -> None:
+        """A quantized head has 8 bits even under int4. It is small, and its errors go straight into the logits."""
         self._skeleton = skeleton = Skeleton(checkpoint.config)
         self.model = skeleton.model
         self.context = context_length(checkpoint.config)
@@ -27,7 +32,10 @@ class Ends:
         embedding: Any = self.model.get_input_embeddings()
         table = next(f"{name}.weight" for name, module in self.model.named_modules() if module is embedding)
         weights = Weights(checkpoint, skeleton, skeleton.end_names, progress)
-        load_packed(skeleton, weights, [name for name in skeleton.end_names if name != table], team)
+        names = [name for name in skeleton.end_names if name != table]
+        load_packed(
+            skeleton, weights, names, lambda shape, own: Panels(shape, own if quant == "none" else "int8", team)
+        )
         self._table = weights.mapped(table)
         self.vocabulary = len(self._table)
         embedding.padding_idx = None

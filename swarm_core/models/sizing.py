@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
+from swarm_core.kernels.quantizing import bytes_per_weight
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.internals import recipes
 from swarm_core.models.skeleton import Skeleton, context_length
+from swarm_core.settings import Quant
 
 RUNTIME_BYTES = 700 << 20  # Python, torch, the daemon, and a pass's working memory.
 USEFUL_TOKENS = 8192
@@ -17,17 +19,21 @@ TOKENIZER_BYTES = 1024  # For each word of the vocabulary.
 @dataclass(frozen=True)
 class Sizes:
     block_tensors: list[list[str]]  # Stored names.
-    block_bytes: list[int]
+    block_bytes: list[int]  # As downloaded.
     ends_download: int
     ends_memory: int
     context: int
     block_cache: int  # Bytes for one token in one block.
     output_cache: int  # Bytes for one token's kept output.
+    kept_share: float = 1  # Of a block's bytes, once it is quantized.
 
     def token_bytes(self, blocks: int) -> int:
         return blocks * self.block_cache + self.output_cache
 
     def weight_bytes(self, blocks: int) -> int:
+        return math.ceil(self.download_bytes(blocks) * self.kept_share)
+
+    def download_bytes(self, blocks: int) -> int:
         """Of the heaviest span of this length, since a server may move to any."""
         return max(sum(self.block_bytes[at : at + blocks]) for at in range(len(self.block_bytes) - blocks + 1))
 
@@ -38,7 +44,7 @@ class Sizes:
         """Beside `cache` bytes, or else a useful cache."""
         return sum(
             self.weight_bytes(blocks) + (cache or self.useful_cache(blocks)) <= memory - RUNTIME_BYTES
-            and self.weight_bytes(blocks) <= disk
+            and self.download_bytes(blocks) <= disk
             for blocks in range(1, len(self.block_bytes) + 1)
         )
 
@@ -46,13 +52,13 @@ class Sizes:
         return memory - RUNTIME_BYTES - self.weight_bytes(blocks)
 
 
-def ends_memory(checkpoint: Checkpoint) -> int:
+def ends_memory(checkpoint: Checkpoint, quant: Quant) -> int:
     """The head and the tokenizer. The embeddings stay on disk."""
-    config = checkpoint.config
-    return int(config.vocab_size * (config.hidden_size * checkpoint.dtype.itemsize + TOKENIZER_BYTES))
+    config, width = checkpoint.config, checkpoint.dtype.itemsize if quant == "none" else bytes_per_weight("int8")
+    return int(config.vocab_size * (config.hidden_size * width + TOKENIZER_BYTES))
 
 
-def measure_sizes(checkpoint: Checkpoint, arithmetic: torch.dtype = torch.float32) -> Sizes:
+def measure_sizes(checkpoint: Checkpoint, arithmetic: torch.dtype = torch.float32, quant: Quant = "none") -> Sizes:
     config, skeleton = checkpoint.config, Skeleton(checkpoint.config)
     known = recipes(skeleton.model, checkpoint.tensors)
 
@@ -73,8 +79,9 @@ def measure_sizes(checkpoint: Checkpoint, arithmetic: torch.dtype = torch.float3
         block_tensors=blocks,
         block_bytes=[total(names) for names in blocks],
         ends_download=total(sources(skeleton.end_names)),
-        ends_memory=ends_memory(checkpoint),
+        ends_memory=ends_memory(checkpoint, quant),
         context=context_length(config),
         block_cache=per_token * arithmetic.itemsize,
         output_cache=config.hidden_size * 4,
+        kept_share=1 if quant == "none" else bytes_per_weight(quant) / checkpoint.dtype.itemsize,
     )

@@ -59,7 +59,7 @@ class Skeleton:
         device: torch.device | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        self._device = device or torch.device("cpu")
+        self.device, self.dtype = device or torch.device("cpu"), dtype
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
                 copy.deepcopy(config), attn_implementation=attention, experts_implementation="eager", dtype=dtype
@@ -80,10 +80,10 @@ class Skeleton:
         compute_buffers(model)
         for name, buffer in model.named_buffers():
             if not buffer.is_meta:
-                assign(model, name, buffer.to(self._device))
+                assign(model, name, buffer.to(self.device))
         for name in self.end_names:
             # Zeros that take no memory, for code before and after the layers whose result is not used.
-            assign(model, name, torch.zeros((), dtype=state[name].dtype, device=self._device).expand(self.shapes[name]))
+            assign(model, name, torch.zeros((), dtype=state[name].dtype, device=self.device).expand(self.shapes[name]))
 
         self._visitor: Visitor = _step_over
         for index, layer in enumerate(self.layers):
@@ -117,7 +117,7 @@ class Skeleton:
 
     def _passes_through(self) -> bool:
         """False for a model such as Falcon, which expects a tuple from each layer."""
-        zeros = torch.zeros(2, dtype=torch.long, device=self._device)
+        zeros = torch.zeros(2, dtype=torch.long, device=self.device)
         try:
             return self.run(self.model.base_model, zeros, zeros, _step_over).ndim == 2
         except (IndexError, ValueError, RuntimeError):

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from swarm_core.errors import SwarmgateError
-from swarm_core.kernels.compiling import Array
-from swarm_core.kernels.matmul import pack_rows, padded
+from swarm_core.kernels.matmul import padded
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.internals import recipes
 from swarm_core.models.skeleton import Skeleton
@@ -54,12 +53,8 @@ class Weights:
         self._advance(extent.size)
         return torch.from_numpy(data).view(self.dtype(name)).view(self._skeleton.shapes[name])
 
-    def pack(self, name: str, panels: Array, dtype: torch.dtype, first_output: int = 0) -> None:
-        """Read a matrix into panels of `dtype` a few rows at a time, so that it is never in memory twice."""
-        for row, chunk in self._chunks(name):
-            pack_rows(panels, first_output + row, chunk.to(dtype))
-
-    def _chunks(self, name: str) -> Iterator[tuple[int, Tensor]]:
+    def chunks(self, name: str) -> Iterator[tuple[int, Tensor]]:
+        """A matrix, some rows at a time and each with its first row's number, so that it is never in memory twice."""
         stored = self._unconverted(name)
         if stored is None:
             yield 0, self.read(name)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import statistics
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
@@ -23,6 +22,7 @@ SILENT_BEATS = 4
 # Part of a frame proves life too, but heartbeats that only fill up a cut-off frame must not.
 LIFE_BYTES = 1024
 PROBE_BYTES, PROBE_EVERY_BEATS = 128 << 10, 600
+FIRST_PROBES = (0, 2, 10)  # Beats. A new connection is slow at first.
 MAX_UNSENT_BYTES = 4 * MAX_PAYLOAD_BYTES
 
 
@@ -46,18 +46,18 @@ class Link:
         self._listener = listener
         self._early = bytearray()
         self._beats = self._silent_beats = 0
-        self._round_trips: deque[float] = deque(maxlen=5)
-        self._probe_s: float | None = None
+        self._round_trips: deque[float] = deque(maxlen=10)
+        self._probes: deque[float] = deque(maxlen=len(FIRST_PROBES))
         self._timer: asyncio.TimerHandle | None = None
         self.task = asyncio.create_task(self._run(connect))
 
     @property
     def speed(self) -> LinkSpeed | None:
-        """Known to the end that dialled, a moment after it connects."""
-        if self.stream is None or self._probe_s is None or not self._round_trips:
+        """Known to the end that dialled, a moment after it connects. The best of a few, as either end may be busy."""
+        if self.stream is None or not self._probes or not self._round_trips:
             return None
-        round_trip = statistics.median_low(self._round_trips)
-        return LinkSpeed(round_trip / 2, PROBE_BYTES / max(self._probe_s - round_trip, 1e-4), self.stream.relayed)
+        round_trip = min(self._round_trips)
+        return LinkSpeed(round_trip / 2, PROBE_BYTES / max(min(self._probes) - round_trip, 1e-4), self.stream.relayed)
 
     def send(self, message: Message, rows: Sequence[Tensor] = ()) -> None:
         """Never waits or fails. If the frame is lost, the listener hears that the link closed."""
@@ -117,14 +117,14 @@ class Link:
         elif not 0 <= elapsed < 1e5:
             raise ProtocolError("it echoed a heartbeat that was never sent")
         elif beat.padding:
-            self._probe_s = elapsed
+            self._probes.append(elapsed)
         else:
             self._round_trips.append(elapsed)
 
     def _beat(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._beat)
         self.send(Heartbeat(time.monotonic()))
-        if self.dialled and self._beats % PROBE_EVERY_BEATS == 0:
+        if self.dialled and (self._beats in FIRST_PROBES or self._beats % PROBE_EVERY_BEATS == 0):
             self.send(Heartbeat(time.monotonic(), PROBE_BYTES), [torch.zeros(PROBE_BYTES // 4)])
         # Counting beats, not seconds, keeps a pause of our own from being blamed on the peer.
         self._beats += 1

@@ -1,11 +1,9 @@
-"""A frame is two lengths, a msgpack message, and a payload of little-endian float32 rows."""
+"""A frame is two lengths, a msgpack message, and a payload of rows."""
 
 import struct
 from collections.abc import Iterator, Sequence
 
 import msgspec
-import numpy as np
-import torch
 from torch import Tensor
 
 from swarm_core.protocol.messages import Message
@@ -25,16 +23,6 @@ def encode_frame(message: Message, rows: Sequence[Tensor] = ()) -> bytes:
     header = msgspec.msgpack.encode(message)
     payload = [part.numpy().tobytes() for part in rows]
     return b"".join([LENGTHS.pack(len(header), sum(map(len, payload))), header, *payload])
-
-
-def decode_rows(payload: bytearray, counts: Sequence[int], width: int) -> Sequence[Tensor]:
-    """Cut a payload into tensors of [count, width]."""
-    if len(payload) != sum(counts) * width * 4:
-        raise ProtocolError(f"{len(payload)} bytes are not {sum(counts)} rows of {width}")
-    rows = torch.frombuffer(payload, dtype=torch.float32).view(-1, width) if payload else torch.empty(0, width)
-    if not np.isfinite(rows.numpy()).all():
-        raise ProtocolError("it sent numbers that are not finite")
-    return rows.split_with_sizes(counts)
 
 
 class FrameDecoder:

@@ -6,6 +6,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from swarm_core.settings import Wire
+
 VERSION = 1
 MAX_STEP_TOKENS = 512
 
@@ -13,6 +15,7 @@ Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Block = Annotated[int, Meta(ge=0, le=4096)]
 Rows = Annotated[int, Meta(ge=0, le=MAX_STEP_TOKENS)]
 Positive = Annotated[float, Meta(gt=0, lt=1e15)]
+Seconds = Annotated[float, Meta(ge=0, lt=1e6)]
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 Detail = Annotated[str, Meta(max_length=1000)]
 SessionId = Annotated[bytes, Meta(min_length=16, max_length=16)]
@@ -51,6 +54,7 @@ class ServerRecord(Struct, frozen=True):
     pinned: bool = False  # Its operator chose its blocks.
     contact: Contact = Contact()
     protocol: Count = VERSION
+    machine: Annotated[str, Meta(max_length=64)] = ""  # Servers that have the same take turns on its cores.
 
     @property
     def span(self) -> range:
@@ -93,6 +97,7 @@ class Step(Struct, frozen=True, omit_defaults=True):
     route: Route  # The hops still to go. The first is the receiver's.
     replay: bool = False  # The first hop computes nothing, and passes on the outputs that it kept.
     parent: SessionId | None = None  # The new cache shares the first `start` tokens of this session's.
+    wire: Wire = "float32"  # Of its rows, on every link.
 
     @property
     def opens(self) -> bool:
@@ -125,7 +130,7 @@ class Heartbeat(Struct, tag=True):
 
 
 class LinkSpeed(Struct, frozen=True):
-    delay_s: Annotated[float, Meta(ge=0, lt=1e6)]  # One way.
+    delay_s: Seconds  # One way.
     bytes_per_s: Positive
     relayed: bool
 
@@ -149,6 +154,8 @@ class Status(Struct, tag=True):
     progress: Count | None  # While it computes, a number that keeps changing.
     draining: bool
     neighbours: dict[Name, LinkSpeed]
+    queue_s: Seconds = 0  # Of recent passes: how long their steps had waited, and how long they took.
+    compute_s: Seconds = 0
 
 
 class Batch(Struct, tag=True, omit_defaults=True):
@@ -172,9 +179,10 @@ class Close(Struct, tag=True):
 
 
 class Idle(Struct, tag=True):
-    """The server may evict this cache, until its next step."""
+    """The server may evict this cache, until it gets a step with a later serial."""
 
     cache: CacheId
+    serial: Count
 
 
 class Failure(Struct, tag=True):

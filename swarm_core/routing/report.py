@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from swarm_core.blocks import format_blocks, gaps
-from swarm_core.protocol.messages import VERSION, ServerRecord, Servers, Status
-from swarm_core.routing.routes import longest_sequence
+from swarm_core.protocol.messages import VERSION, Route, ServerRecord, Servers, Status
+from swarm_core.routing.pace import Pace
+from swarm_core.routing.routes import Candidate, links_between, longest_sequence
 
 
 def describe_swarm(servers: Servers, silent: set[str], statuses: Mapping[str, Status]) -> dict[str, Any]:
@@ -36,6 +38,27 @@ def describe_swarm(servers: Servers, silent: set[str], statuses: Mapping[str, St
             }
         )
     return {"models": models}
+
+
+def describe_route(
+    route: Route, candidates: Mapping[str, Candidate], statuses: Mapping[str, Status], pace: Pace, wire: str
+) -> dict[str, Any]:
+    """A hop's network time is the delay of the link that leads to it."""
+    peers = [None, *(hop.peer for hop in route), None]
+    *delays, back = (sum(link.delay_s for link in links_between(*pair, candidates)) for pair in pairwise(peers))
+    hops = [
+        {
+            "peer": hop.peer,
+            "blocks": format_blocks(hop.blocks),
+            "precision": candidates[hop.peer].record.precision,
+            "network_ms": round(1000 * delay, 2),
+            "queue_ms": round(1000 * statuses[hop.peer].queue_s, 2),
+            "compute_ms": round(1000 * statuses[hop.peer].compute_s, 2),
+        }
+        for hop, delay in zip(route, delays, strict=True)
+    ]
+    precision = "+".join(sorted({str(hop["precision"]) for hop in hops}))
+    return {"hops": hops, "return_ms": round(1000 * back, 2), "precision": precision, "wire": wire, "laps": pace.depth}
 
 
 def mismatch(record: ServerRecord, servers: Servers) -> str | None:

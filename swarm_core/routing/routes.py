@@ -84,18 +84,19 @@ def request_seconds(route: Route, candidates: Mapping[str, Candidate], need: Nee
     return (travel + compute + handicaps) * TYPICAL_REPLY + compute * uncached * SHARING
 
 
-def _travel(sender: str | None, receiver: str | None, candidates: Mapping[str, Candidate], need: Need) -> float:
-    if sender == receiver:
-        return 0
-    size = need.width * 4 * (1 + need.tokens / TYPICAL_REPLY)
+def links_between(sender: str | None, receiver: str | None, candidates: Mapping[str, Candidate]) -> list[LinkSpeed]:
+    """Between two servers that have not met, this guesses the way past the gateway."""
     known = candidates[sender].neighbours if sender and sender in candidates else {}
-    # Between two servers that have not met, guess the way past the gateway.
-    links = (
-        [known[receiver]]
-        if receiver and receiver in known
-        else [candidates[end].link if end in candidates else UNMEASURED for end in (sender, receiver) if end]
+    if sender == receiver or (receiver and receiver in known):
+        return [known[receiver]] if receiver and sender != receiver else []
+    return [candidates[end].link if end in candidates else UNMEASURED for end in (sender, receiver) if end]
+
+
+def _travel(sender: str | None, receiver: str | None, candidates: Mapping[str, Candidate], need: Need) -> float:
+    size, links = need.width * 4 * (1 + need.tokens / TYPICAL_REPLY), links_between(sender, receiver, candidates)
+    return HOP_S * bool(links) + sum(
+        link.delay_s + size / link.bytes_per_s + link.relayed * RELAYED_S for link in links
     )
-    return HOP_S + sum(link.delay_s + size / link.bytes_per_s + link.relayed * RELAYED_S for link in links)
 
 
 def _block_seconds(one: Candidate) -> float:

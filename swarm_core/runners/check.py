@@ -29,7 +29,7 @@ PASSES = [[(1, 9, 19), (0, 3, 4)], [(0, 4, 5), (1, 19, 20)]]
 
 
 def check_architecture(runner_type: RunnerType, checkpoint: Checkpoint, hardware: Hardware) -> None:
-    exact = replace(hardware, device=torch.device("cpu"), dtype=torch.float32, cache_bytes=64 << 20)
+    exact = replace(hardware, device=torch.device("cpu"), dtype=torch.float32, cache_bytes=64 << 20, quant="none")
     stored_as = checkpoint.dtype
     try:
         with TemporaryDirectory() as folder:

@@ -13,22 +13,25 @@ from transformers import PreTrainedConfig
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.kernels.compiling import Array, compile_lock
 from swarm_core.kernels.llama import PHASES_PER_LAYER, Cache, Layers, Rows, Scratch, run_layers
-from swarm_core.kernels.matmul import empty_panels, padded
+from swarm_core.kernels.matmul import Format, empty_panels, pack_rows, padded
+from swarm_core.kernels.quantizing import GROUP
 from swarm_core.kernels.tile import PANEL
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.skeleton import Skeleton, context_length, sliding_window
 from swarm_core.models.weights import Weights
 from swarm_core.progress import Progress, unreported
 from swarm_core.runners.interface import Hardware, PageStore, Segment
+from swarm_core.settings import Quant
 
 RUN_ROWS = 24  # Query rows that attend together: enough to reuse each key, few enough for their scores to stay cached.
 QKV = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]
 MATRICES = [QKV, ["self_attn.o_proj"], ["mlp.gate_proj", "mlp.up_proj"], ["mlp.down_proj"]]
 
 
-def fits(config: PreTrainedConfig) -> bool:
+def fits(config: PreTrainedConfig, quant: Quant = "none") -> bool:
     return (
         config.model_type in ("llama", "mistral", "qwen2", "qwen3")
+        and (quant == "none" or not any(depth % GROUP for depth in _depths(config)))
         and config.hidden_act == "silu"
         # These put a bias on products that add straight into the residual.
         and not getattr(config, "attention_bias", False)
@@ -36,11 +39,17 @@ def fits(config: PreTrainedConfig) -> bool:
     )
 
 
+def _depths(config: PreTrainedConfig) -> tuple[int, int, int]:
+    """The widths of the inputs to the projections, the attention's output, and the MLP's last product."""
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return config.hidden_size, config.num_attention_heads * head_dim, config.intermediate_size
+
+
 class FusedRunner:
     def __init__(self, checkpoint: Checkpoint, span: range, hardware: Hardware, progress: Progress = unreported):
-        self.span, self._team = span, hardware.team
+        self.span, self._team, self._depths = span, hardware.team, _depths(checkpoint.config)
         skeleton = Skeleton(checkpoint.config)
-        self._layers = layers = _Loader(checkpoint, skeleton, span, progress).layers()
+        self._layers = layers = _Loader(checkpoint, skeleton, span, hardware.quant, progress).layers()
         rotary = skeleton.model.get_submodule("model.rotary_emb")
         self._frequencies = rotary.get_buffer("inv_freq").numpy()
         self._rope_scale = np.float32(getattr(rotary, "attention_scaling", 1))
@@ -89,13 +98,8 @@ class FusedRunner:
     def _scratch(self, count: int, pages: int) -> Scratch:
         layers = self._layers
         run_rows = min(count, self._run_tokens) * layers.heads // layers.kv_heads
-        per_token = [
-            layers.qkv.shape[2],
-            layers.qkv.shape[1] * PANEL,
-            layers.output.shape[2],
-            layers.gate_up.shape[1] * PANEL,
-            layers.down.shape[2],
-        ]
+        width, attended, inner = self._depths
+        per_token = [width, layers.qkv.shape[1] * PANEL, attended, layers.gate_up.shape[1] * PANEL, inner]
         per_member = [layers.head_dim, pages * PAGE_TOKENS, padded(layers.head_dim)]
         return Scratch(
             *(np.empty((count, size), np.float32) for size in per_token),
@@ -109,12 +113,15 @@ def _by_head(pages: Array) -> Array:
 
 
 class _Loader:
-    def __init__(self, checkpoint: Checkpoint, skeleton: Skeleton, span: range, progress: Progress) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, skeleton: Skeleton, span: range, quant: Quant, progress: Progress
+    ) -> None:
         self._config, self._shapes, self._span = checkpoint.config, skeleton.shapes, span
         self._prefixes = [f"{skeleton.prefix}.{block}." for block in span]
         self._weights = Weights(checkpoint, skeleton, skeleton.names_in(span), progress)
         names = [f"{prefix}{part}.weight" for prefix in self._prefixes for parts in MATRICES for part in parts]
-        self._dtype = reduce(torch.promote_types, map(self._weights.dtype, names))
+        widest = reduce(torch.promote_types, map(self._weights.dtype, names))
+        self._format: Format = widest if quant == "none" else quant
 
     def layers(self) -> Layers:
         config = self._config
@@ -150,10 +157,11 @@ class _Loader:
 
     def _matrices(self, parts: list[str]) -> Array:
         *starts, end = self._columns(parts)
-        stack = empty_panels(len(self._span), end, self._shape(parts[0])[1], self._dtype)
+        stack = empty_panels(len(self._span), end, self._shape(parts[0])[1], self._format)
         for prefix, panels in zip(self._prefixes, stack, strict=True):
             for part, start in zip(parts, starts, strict=True):
-                self._weights.pack(f"{prefix}{part}.weight", panels, self._dtype, start)
+                for row, chunk in self._weights.chunks(f"{prefix}{part}.weight"):
+                    pack_rows(panels, start + row, chunk)
         return stack
 
     def _vectors(self, name: str, pad: bool = False) -> Array:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.models.checkpoint import Checkpoint
+from swarm_core.models.matrices import Codes, Panels
 from swarm_core.models.packed import load_packed
 from swarm_core.models.skeleton import Leave, Skeleton, assign
 from swarm_core.models.weights import Weights
@@ -21,10 +22,14 @@ class GenericRunner:
         self.span, self._hardware = span, hardware
         self._layers_run = 0
         self._skeleton = skeleton = Skeleton(checkpoint.config, paged_attention.NAME, hardware.device, hardware.dtype)
-        names = skeleton.names_in(span)
+        names, quant, team = skeleton.names_in(span), hardware.quant, hardware.team
         weights = Weights(checkpoint, skeleton, names, progress)
         if hardware.device.type == "cpu" and hardware.dtype == torch.float32:
-            load_packed(skeleton, weights, names, hardware.team)
+            load_packed(
+                skeleton, weights, names, lambda shape, own: Panels(shape, own if quant == "none" else quant, team)
+            )
+        elif quant != "none":
+            load_packed(skeleton, weights, names, lambda shape, _: Codes(shape, quant, hardware.device, hardware.dtype))
         else:
             for name in names:
                 assign(skeleton.model, name, weights.read(name).to(hardware.device, hardware.dtype))

@@ -11,6 +11,7 @@ from swarm_core.errors import SwarmgateError
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.kernels.memory import Region
 from swarm_core.kernels.team import Team
+from swarm_core.settings import Quant
 
 
 class Segment(NamedTuple):
@@ -36,6 +37,7 @@ class Hardware:
     dtype: torch.dtype  # Of the arithmetic and the cache.
     team: Team
     cache_bytes: int
+    quant: Quant = "none"
 
 
 class PageStore:

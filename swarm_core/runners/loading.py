@@ -36,7 +36,7 @@ def choose_runner(
     checkpoint: Checkpoint, hardware: Hardware
 ) -> Callable[[Checkpoint, range, Hardware, Progress], Runner]:
     """Refuses an architecture that the runner would get wrong."""
-    is_fused = hardware.device.type == "cpu" and fused.fits(checkpoint.config)
+    is_fused = hardware.device.type == "cpu" and fused.fits(checkpoint.config, hardware.quant)
     # The fused runner uses torch only to copy, and idle torch threads would spin on the team's cores.
     torch.set_num_threads(1 if is_fused else hardware.team.size)
     runner_type = fused.FusedRunner if is_fused else GenericRunner

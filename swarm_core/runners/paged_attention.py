@@ -1,8 +1,10 @@
 """The attention function that the generic runner gives to transformers. It reads and writes our cache."""
 
+import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -61,7 +63,13 @@ class PagedAttention:
 
     def __init__(self, cache: dict[int, tuple[Tensor, Tensor]], segments: Sequence[Segment], device: torch.device):
         self._cache, self._segments = cache, [segment for segment in segments if segment.size]
-        self._pages = [torch.tensor(segment.pages, device=device) for segment in self._segments]
+        self._first_rows = list(accumulate((segment.size for segment in self._segments), initial=0))
+        self._pages: dict[int, Tensor] = {}
+        single = {row: one for row, one in zip(self._first_rows, self._segments, strict=False) if one.size == 1}
+        # One long session would make padding most of the work, so such go by themselves.
+        most = 2 * statistics.median([len(one.pages) for one in single.values()] or [0])
+        alike = {row: one for row, one in single.items() if len(one.pages) <= most}
+        self._together = _Decoders(alike, device) if len(alike) > 1 else None
         self.positions = torch.tensor([at for one in segments for at in range(one.start, one.end)], device=device)
         slots = torch.tensor([slot for segment in segments for slot in segment.slots], device=device)
         self._slots = (slots // PAGE_TOKENS, slots % PAGE_TOKENS)
@@ -69,17 +77,52 @@ class PagedAttention:
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         keys, values = self._cache[layer]
         keys[self._slots], values[self._slots] = key.to(keys.dtype), value.to(values.dtype)
-        queries = query.split([segment.size for segment in self._segments])  # type: ignore[no-untyped-call]
-        results = []
-        for segment, pages, own in zip(self._segments, self._pages, queries, strict=True):
+        results = query.new_empty(*query.shape[:2], value.shape[2])
+        plain = options.softcap is None and options.sinks is None
+        if together := self._together if plain else None:
+            results[together.rows] = together.attend(query, keys, values, options)
+        for segment, row in zip(self._segments, self._first_rows, strict=False):
+            if together and segment in together.segments:
+                continue
+            pages, own = self._pages_of(row, segment), query[row : row + segment.size]
             first = max(0, segment.start + 1 - options.window) if options.window else 0
             first_page, skipped = divmod(first, PAGE_TOKENS)
             seen = (
                 stored[pages[first_page:]].flatten(0, 1)[skipped : skipped + segment.end - first]
                 for stored in (keys, values)
             )
-            results.append(_attend(own, next(seen), next(seen), options))
-        return torch.cat(results)
+            results[row : row + segment.size] = _attend(own, next(seen), next(seen), options)
+        return results
+
+    def _pages_of(self, row: int, segment: Segment) -> Tensor:
+        if row not in self._pages:
+            self._pages[row] = torch.tensor(segment.pages, device=self.positions.device)
+        return self._pages[row]
+
+
+class _Decoders:
+    """Sessions with one new token each, padded to one length so that a device attends for all in one call."""
+
+    def __init__(self, by_row: dict[int, Segment], device: torch.device) -> None:
+        self.segments, self.rows = list(by_row.values()), torch.tensor(list(by_row), device=device)
+        most = max(len(segment.pages) for segment in self.segments)
+        self._pages = torch.tensor(
+            [[*one.pages, *[0] * (most - len(one.pages))] for one in self.segments], device=device
+        )
+        positions = torch.tensor([segment.start for segment in self.segments], device=device)
+        self._ages = positions[:, None] - torch.arange(most * PAGE_TOKENS, device=device)  # [sessions, slots]
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: Options) -> Tensor:
+        seen = (self._ages >= 0) & (self._ages < (options.window or self._ages.shape[1]))
+        # Unused slots may hold anything, NaN included, which a mask alone would let through.
+        key, value = (
+            stored[self._pages].flatten(1, 2).masked_fill_(~seen[:, :, None, None], 0).transpose(1, 2)
+            for stored in (keys, values)
+        )
+        grouped = query[self.rows].view(len(seen), key.shape[1], -1, query.shape[2])
+        return scaled_dot_product_attention(grouped, key, value, seen[:, None, None], scale=options.scaling).flatten(
+            1, 2
+        )
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,7 +13,7 @@ from swarm_core.blocks import gaps
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.net.link import Link
 from swarm_core.net.node import Node
-from swarm_core.protocol.frames import ProtocolError, decode_rows
+from swarm_core.protocol.frames import ProtocolError
 from swarm_core.protocol.messages import (
     Answers,
     Batch,
@@ -28,12 +28,17 @@ from swarm_core.protocol.messages import (
     Route,
     Step,
 )
+from swarm_core.protocol.rows import decode_rows, encode_rows, row_bytes
+from swarm_core.routing.pace import Pace, pace_of
+from swarm_core.routing.report import describe_route
 from swarm_core.routing.roster import Roster
 from swarm_core.routing.routes import UNMEASURED, Candidate, Need, choose_route, longest_sequence, request_seconds
 from swarm_core.sessions.session import Session, pages_held
+from swarm_core.settings import Wire
 
 Outcome = Tensor | Failure  # A step's kept rows, or why there are none.
 LAP_S = 600
+ABANDONED = "the step was abandoned"
 
 
 class Start(NamedTuple):
@@ -43,12 +48,13 @@ class Start(NamedTuple):
 
 
 class Ring:
-    def __init__(self, node: Node, fingerprint: str, block_count: int, width: int) -> None:
+    def __init__(self, node: Node, fingerprint: str, block_count: int, width: int, wire: Wire = "float32") -> None:
+        self._wire = wire
         self.roster = Roster(node, fingerprint, self)
         self.changed = asyncio.Event()
         self._node, self._fingerprint, self._blocks, self._width = node, fingerprint, range(block_count), width
         self._sessions: dict[Session, int] = {}  # With the tokens that each needs room for.
-        self._in_flight: dict[bytes, tuple[Step, asyncio.Future[Outcome]]] = {}
+        self._in_flight: dict[tuple[bytes, int], tuple[Step, asyncio.Future[Outcome]]] = {}  # By session and serial.
 
     @property
     def missing_blocks(self) -> list[range]:
@@ -76,16 +82,30 @@ class Ring:
         return Start(route, cached, all(candidates[hop.peer].free_pages >= need.pages for hop in route))
 
     def open(self, route: Route) -> Session:
-        return Session(self._node.id, route)
+        return Session(self._node.id, route, self._wire)
 
     def reserve(self, session: Session, tokens: int) -> None:
         """Count on the session's needing this much room. An idle one needs none, since servers may evict it."""
         self._sessions[session] = tokens
 
-    def mend(self, session: Session, max_tokens: int) -> list[range]:
-        """Move the session off servers that are lost, leaving or suspect. Returns the blocks left without one."""
+    def pace(self, route: Route) -> Pace:
+        members = {hop.peer: self.roster.members[hop.peer] for hop in route if hop.peer in self.roster.members}
+        known = {
+            peer: Candidate(
+                member.record, member.link.speed or UNMEASURED, member.status.neighbours if member.status else {}
+            )
+            for peer, member in members.items()
+        }
+        return pace_of(route, known, row_bytes(self._width, self._wire))
+
+    def unwanted(self, session: Session) -> set[str]:
+        """Those of its servers that are lost, leaving or suspect."""
         gone = {hop.peer for hop in session.route if not self._is_served(hop)}
-        unwanted = gone | session.suspects | (session.peers - self.roster.available.keys())
+        return gone | session.suspects | (session.peers - self.roster.available.keys())
+
+    def mend(self, session: Session, max_tokens: int) -> list[range]:
+        """Move the session off unwanted servers. Returns the blocks left without one."""
+        unwanted = self.unwanted(session)
 
         def find(lost: list[Hop], after: str | None, before: str | None) -> Route | None:
             former = self.roster.members.get(lost[0].peer)
@@ -94,18 +114,31 @@ class Ring:
             return choose_route(range(lost[0].start, lost[-1].end), others, need, after, before)
 
         if unwanted:
-            self._tell(session, session.reroute(unwanted, find), Close)
+            self._close_hops(session, session.reroute(unwanted, find))
         return [hop.blocks for hop in session.route if not self._is_served(hop)]
 
     def rest(self, session: Session) -> None:
         """Let the servers evict the session, until its next step."""
-        self._tell(session, session.route, Idle)
+        for hop in session.route:
+            self.roster.send(hop.peer, Idle(session.cache(hop), session.serial))
 
     def close(self, session: Session) -> None:
         """Free the session on every hop, and drop its queued step there."""
         del self._sessions[session]
-        self._tell(session, session.route, Close)
-        self._settle(session.id, Problem.EVICTED, self._node.id, "the session was closed")
+        self._close_hops(session, session.route)
+        self.abandon(session)
+
+    def abandon(self, session: Session) -> None:
+        """Wait for none of its pending steps."""
+        for step in session.pending:
+            self._settle(step, Problem.EVICTED, self._node.id, ABANDONED)
+        session.pending.clear()
+
+    def describe_routes(self) -> list[dict[str, Any]]:
+        routes = {tuple(Hop(hop.peer, hop.start, hop.end) for hop in session.route) for session in self._sessions}
+        candidates, statuses = self._candidates(), {p: m.status for p, m in self.roster.members.items() if m.status}
+        served = (route for route in routes if all(hop.peer in candidates for hop in route))
+        return [describe_route(route, candidates, statuses, self.pace(route), self._wire) for route in served]
 
     def is_shared(self, peers: set[str]) -> bool:
         """Whether other gateways have sessions on any of these servers."""
@@ -120,14 +153,14 @@ class Ring:
             steps.items(), hidden.split_with_sizes([s.rows for s in steps.values()]), strict=True
         ):
             outcomes.append(asyncio.get_running_loop().create_future())
-            self._in_flight[session.id] = (step, outcomes[-1])
-            if session not in self._sessions:
-                self._settle(session.id, Problem.EVICTED, self._node.id, "the session was closed")
+            self._in_flight[step.session, step.serial] = (step, outcomes[-1])
+            if not session.awaits(step):
+                self._settle(step, Problem.EVICTED, self._node.id, ABANDONED)
             elif lost := next((hop.peer for hop in step.route if hop.peer not in answering), None):
-                self._settle(session.id, Problem.CUT, lost, "its link is down")
+                self._settle(step, Problem.CUT, lost, "its link is down")
             else:
                 self._sessions[session] = max(self._sessions[session], step.end)
-                batches[step.route[0].peer][step] = rows
+                batches[step.route[0].peer][step] = encode_rows(rows, step.wire)
         for peer, batch in batches.items():
             ahead = {hop.peer for step in batch if step.opens for hop in step.route[1:]}
             contacts = {other: answering[other].record.contact for other in ahead}
@@ -135,7 +168,7 @@ class Ring:
         await asyncio.wait(outcomes, timeout=LAP_S)
         for step, outcome in zip(steps.values(), outcomes, strict=True):
             if not outcome.done():
-                self._settle(step.session, Problem.FAULT, step.route[0].peer, f"its route gave no answer in {LAP_S} s")
+                self._settle(step, Problem.FAULT, step.route[0].peer, f"its route gave no answer in {LAP_S} s")
         return [outcome.result() for outcome in outcomes]
 
     def caches_on(self, peer: str) -> list[CacheId]:
@@ -147,21 +180,20 @@ class Ring:
     def on_message(self, link: Link, message: Message, payload: bytearray) -> None:
         match message:
             case Answers(answers):
-                for answer, rows in zip(
-                    answers, decode_rows(payload, [a.keep for a in answers], self._width), strict=True
-                ):
-                    if step := self._awaited(answer.session, answer.serial):
-                        if answer.keep != step.keep:
+                decoded = decode_rows(payload, [(answer.keep, answer.wire) for answer in answers], self._width)
+                for answer, rows in zip(answers, decoded, strict=True):
+                    if awaited := self._in_flight.get((answer.session, answer.serial)):
+                        if answer.keep != awaited[0].keep:
                             raise ProtocolError("it sent other rows than were asked for")
-                        self._in_flight.pop(step.session)[1].set_result(rows)
+                        self._in_flight.pop((answer.session, answer.serial))[1].set_result(rows)
             case Failure(session, serial, problem, peer, detail):
-                if self._awaited(session, serial):
-                    self._settle(session, problem, peer, detail)
+                if awaited := self._in_flight.get((session, serial)):
+                    self._settle(awaited[0], problem, peer, detail)
             case LinkLost(sender, receiver, at_fault, detail):
                 problem, peer = (Problem.FAULT, sender) if at_fault else (Problem.CUT, receiver)
                 for step, _ in list(self._in_flight.values()):
                     if (sender, receiver) in pairwise(hop.peer for hop in step.route):
-                        self._settle(step.session, problem, peer, detail)
+                        self._settle(step, problem, peer, detail)
             case _:
                 raise ProtocolError(f"a gateway takes no {type(message).__name__}")
 
@@ -169,7 +201,7 @@ class Ring:
         problem = Problem.FAULT if link.broke_protocol else Problem.CUT
         for step, _ in list(self._in_flight.values()):
             if any(hop.peer == link.peer for hop in step.route):
-                self._settle(step.session, problem, link.peer, str(link.closed_because))
+                self._settle(step, problem, link.peer, str(link.closed_because))
 
     def _is_served(self, hop: Hop) -> bool:
         member = self.roster.members.get(hop.peer)
@@ -199,17 +231,12 @@ class Ring:
             if (status := member.status)
         }
 
-    def _awaited(self, session: bytes, serial: int) -> Step | None:
-        step = self._in_flight[session][0] if session in self._in_flight else None
-        return step if step and step.serial == serial else None
-
-    def _settle(self, session: bytes, problem: Problem, peer: str, detail: str) -> None:
-        if session in self._in_flight:
-            step, outcome = self._in_flight.pop(session)
-            outcome.set_result(Failure(session, step.serial, problem, peer, detail))
+    def _settle(self, step: Step, problem: Problem, peer: str, detail: str) -> None:
+        if awaited := self._in_flight.pop((step.session, step.serial), None):
+            awaited[1].set_result(Failure(step.session, step.serial, problem, peer, detail))
             if problem in (Problem.FAULT, Problem.BAD_REQUEST):
                 self.roster.health.failed(peer, time.monotonic())
 
-    def _tell(self, session: Session, hops: Sequence[Hop], kind: type[Close | Idle]) -> None:
+    def _close_hops(self, session: Session, hops: Sequence[Hop]) -> None:
         for hop in hops:
-            self.roster.send(hop.peer, kind(session.cache(hop)))
+            self.roster.send(hop.peer, Close(session.cache(hop)))

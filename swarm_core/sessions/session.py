@@ -5,7 +5,8 @@ The rules:
 - While every leg holds them all, a step goes through the whole route.
 - Otherwise the first leg that lacks some is filled, along with the neighbours behind it that lack the same.
   Its input is replayed by the leg before it, which kept its outputs, or is embedded anew if there is none.
-- One step is in flight at a time. If it fails, the next starts at the same place, which rolls back the hops
+- Steps through the whole route may follow each other without waiting, and are confirmed in order. If one fails,
+  or held a wrong guess, those after it are abandoned. The next starts at `confirmed`, which rolls back the hops
   that got ahead.
 - A fork has its parent's route, and its first step makes its caches. Until then the parent must keep those
   tokens. If that step fails, the fork starts from nothing.
@@ -14,10 +15,12 @@ The rules:
 import secrets
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, takewhile
 
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.protocol.messages import CacheId, Failure, Hop, Problem, Route, Step
+from swarm_core.settings import Wire
 
 # Given lost hops and the peers before and after them (None is the gateway), other hops for the same blocks.
 FindRoute = Callable[[list[Hop], str | None, str | None], Route | None]
@@ -37,14 +40,15 @@ class Stretch:
 
 
 class Session:
-    def __init__(self, gateway: str, route: Route) -> None:
+    def __init__(self, gateway: str, route: Route, wire: Wire = "float32") -> None:
         self.id = secrets.token_bytes(16)  # To know it is to be allowed to use it.
         self.confirmed = 0
         self.suspects: set[str] = set()  # Peers to leave, if there is another way.
         self.parent: Session | None = None
         self.stretches = [Stretch(0)]
-        self._gateway = gateway
-        self._serial = self._tags = 0
+        self.pending: list[Step] = []
+        self._gateway, self._wire = gateway, wire
+        self.serial = self._tags = 0
         self._cuts: set[str] = set()
         self._legs = self._new_legs(route)
 
@@ -61,9 +65,16 @@ class Session:
         """How many tokens every hop is known to have."""
         return 0 if self.parent else min(leg.filled for leg in self._legs)
 
+    @property
+    def sent(self) -> int:
+        return max(self.confirmed, self.pending[-1].end) if self.pending else self.confirmed
+
+    def awaits(self, step: Step) -> bool:
+        return any(pending is step for pending in self.pending)
+
     def fork(self, length: int) -> "Session":
         """`length` is at most `held`."""
-        fork = Session(self._gateway, ())
+        fork = Session(self._gateway, (), self._wire)
         fork._legs, fork._tags = [Leg(leg.hop, length) for leg in self._legs], self._tags
         fork.parent, fork.stretches = self, self.stretches
         fork.roll_back(length)
@@ -82,32 +93,38 @@ class Session:
     def backlog(self, length: int) -> int:
         """How many tokens the next step could take, for a sequence of this length."""
         lacking = next((leg for leg in self._legs if leg.filled < self.confirmed), None)
-        return self.confirmed - lacking.filled if lacking else length - self.confirmed
+        if lacking:
+            return 0 if self.pending else self.confirmed - lacking.filled
+        return length - self.sent
 
     def step(self, length: int, most: int, first_row: int) -> Step:
         """The next step. It asks for its rows from position `first_row` on."""
-        self._serial += 1
-        size = min(most, self.backlog(length))
+        self.serial += 1
+        new, size = partial(Step, self._gateway, self.id, self.serial, wire=self._wire), min(most, self.backlog(length))
         first = next((index for index, leg in enumerate(self._legs) if leg.filled < self.confirmed), None)
         if first is None:
-            keep = min(size, max(0, self.confirmed + size - first_row))
-            parent = self.parent.id if self.parent else None
-            return Step(self._gateway, self.id, self._serial, self.confirmed, size, keep, self.route, parent=parent)
-        start = self._legs[first].filled
-        count = len(list(takewhile(lambda leg: leg.filled == start, self._legs[first:])))
-        route = self.route[max(0, first - 1) : first + count]
-        return Step(self._gateway, self.id, self._serial, start, size, 0, route, replay=first > 0)
+            keep = min(size, max(0, self.sent + size - first_row))
+            parent = self.parent.id if self.parent and not self.pending else None
+            self.pending.append(new(self.sent, size, keep, self.route, parent=parent))
+        else:
+            start = self._legs[first].filled
+            count = len(list(takewhile(lambda leg: leg.filled == start, self._legs[first:])))
+            self.pending.append(new(start, size, 0, self.route[max(0, first - 1) : first + count], replay=first > 0))
+        return self.pending[-1]
 
-    def confirm(self, step: Step) -> None:
+    def confirm(self, step: Step, length: int) -> None:
+        """The oldest pending step went round, and its tokens up to `length` are true ones."""
+        self.pending.remove(step)
         for leg in self._legs:
             if leg.hop in step.route[step.replay :]:
-                leg.filled = step.end
-        self.confirmed = max(self.confirmed, step.end)
+                leg.filled = length
+        self.confirmed = max(self.confirmed, length)
         self.parent = None
         self._cuts.clear()
         self.suspects -= {hop.peer for hop in step.route}
 
     def fail(self, failure: Failure) -> None:
+        self.pending.clear()
         if failure.problem == Problem.CUT:
             # A link is dialled again and costs nothing, so the first cut is only tried again.
             self.suspects |= self._cuts & {failure.peer}

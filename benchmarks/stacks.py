@@ -1,0 +1,105 @@
+"""Start Swarmgate or llama.cpp on loopback, whole or split, and over slow links if asked. Each gives a URL."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import httpx
+from spares import Process, read_line, wait_for
+
+from swarm_core.blocks import format_blocks, split_evenly
+from swarm_core.machine import usable_cores
+from swarm_core.models.checkpoint import open_checkpoint
+
+SWARMGATE = (sys.executable, "-m", "swarmgate")
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def is_healthy(url: str) -> bool:
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"{url}/health").is_success
+    return False
+
+
+class Stacks(contextlib.ExitStack):
+    def __init__(self, rtt_ms: float = 0, mbit: float = 0) -> None:
+        super().__init__()
+        self._link = (rtt_ms, mbit)
+        self.servers: list[Process] = []
+
+    def swarm(self, model: str, servers: int, *flags: str) -> str:
+        """The invite's file."""
+        invite = Path(self.enter_context(tempfile.TemporaryDirectory())) / "invite"
+        spans, started = split_evenly(open_checkpoint(model).block_count, servers), []
+        places = [
+            ("--port", own, "--announce", f"/ip4/127.0.0.1/tcp/{outer}") for own, outer in self._ports(servers + 1)
+        ]
+        # In a home of its own, where the swarm that it stores is deleted with the rest.
+        first = (
+            "env",
+            f"SWARMGATE_HOME={invite.parent}",
+            *SWARMGATE,
+            "bootstrap",
+            "--new-swarm",
+            "--invite-file",
+            invite,
+        )
+        read_line(self._start(*first, *places.pop()), "Bootstrap")
+        for span, place in zip(spans, places, strict=True):
+            options = ("--blocks", format_blocks(span), "--join", invite, *place, *flags)
+            started.append(self._start(*SWARMGATE, "serve", model, *options))
+            read_line(started[-1], "Serving")  # One at a time, since each measures its speed.
+        self.servers += started
+        return str(invite)
+
+    def gateway(self, model: str, invite: str, *flags: str) -> str:
+        process = self._start(*SWARMGATE, "gateway", "--join", invite, "--model", model, "--port", 0, *flags)
+        return read_line(process, "Ready").split()[-1].removesuffix("/v1")
+
+    def llama(self, programs: Path, gguf: Path, workers: int, *flags: Any) -> str:
+        threads, ports = ("--threads", usable_cores()), self._ports(workers)
+        for own, _ in ports:
+            self._start(programs / "ggml-rpc-server", "--port", own, *threads, quiet=True)
+            wait_for(lambda port=own: _is_open(port))
+        split = ("--rpc", ",".join(f"127.0.0.1:{outer}" for _, outer in ports), "-ngl", 99) if workers else ()
+        (port,) = free_ports(1)
+        server = self._start(
+            programs / "llama-server", "-m", gguf, "--port", port, *threads, *split, *flags, quiet=True
+        )
+        wait_for(lambda: server.poll() is not None or is_healthy(f"http://127.0.0.1:{port}"))
+        if server.poll() is not None:
+            raise SystemExit(f"This ended before it was ready: {server.args}")
+        return f"http://127.0.0.1:{port}"
+
+    def _ports(self, count: int) -> list[tuple[int, int]]:
+        """For each server: the port that it listens on, and the one by which others reach it."""
+        ports = free_ports(2 * count)
+        if not count or not any(self._link):
+            return [(port, port) for port in ports[:count]]
+        pairs = list(zip(ports[:count], ports[count:], strict=True))
+        script = Path(__file__).with_name("links.py")
+        read_line(
+            self._start(sys.executable, script, *self._link, *(f"{outer}:{own}" for own, outer in pairs)), "Linked"
+        )
+        return pairs
+
+    def _start(self, *command: Any, quiet: bool = False) -> Process:
+        output = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL} if quiet else {"stdout": subprocess.PIPE}
+        process = self.enter_context(
+            subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, text=True, **output)
+        )
+        self.callback(process.terminate)
+        return process
+
+
+def _is_open(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

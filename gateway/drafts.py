@@ -1,0 +1,35 @@
+"""Which --draft a model gets."""
+
+import logging
+from collections.abc import Sequence
+
+from gateway.model import Model, load_tokenizer
+from gateway.names import model_id, same_name
+from swarm_core.errors import SwarmgateError
+from swarm_core.models.checkpoint import Checkpoint, as_folder, open_checkpoint
+
+log = logging.getLogger(__name__)
+
+
+class Drafts:
+    def __init__(self, given: Sequence[str], chosen: Sequence[str]) -> None:
+        """`chosen` are the only models that will be offered, if that is known."""
+        self._is_only_model, self._drafts = len(chosen) == 1, []
+        for text in given:
+            model, _, draft = ("", "", text) if as_folder(text) else text.rpartition("=")
+            self._drafts.append((model_id("--draft", model.strip(), chosen), open_checkpoint(draft.strip())))
+
+    def for_model(self, model: Model) -> Checkpoint | None:
+        """The one named for it, else the first unnamed one with its tokenizer."""
+        for name, draft in sorted(self._drafts, key=lambda pair: not pair[0]):
+            if name and not same_name(name, [model.id]):
+                continue
+            own, theirs = model.tokenizer.get_vocab(), load_tokenizer(draft).get_vocab()
+            # A family's models may differ in a few control tokens, which then are only wrong guesses.
+            if len(own.items() & theirs.items()) >= 0.98 * len(own):
+                return draft
+            problem = f"{draft.name} has another tokenizer than {model.id}, so it can't draft for it."
+            if name or self._is_only_model:
+                raise SwarmgateError(f"{problem} Give --draft a smaller model of the same family.")
+            log.warning("%s", problem)
+        return None

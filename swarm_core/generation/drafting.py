@@ -1,0 +1,70 @@
+"""Keep a drafter guessing for the running jobs, on a thread of its own, while their laps are under way."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from swarm_core.generation.jobs import Job
+from swarm_core.routing.pace import Pace
+from swarm_core.sessions.pool import common_prefix
+from swarm_core.speculation.drafter import SLOTS, Drafter
+
+log = logging.getLogger(__name__)
+
+
+class Drafting:
+    def __init__(self, drafter: Drafter, vocabulary: int, machine: str) -> None:
+        self._drafter, self._vocabulary, self._machine = drafter, vocabulary, machine
+        self._thread = ThreadPoolExecutor(1, "drafter")
+        self._slots: dict[Job, int] = {}
+        self._wanted: dict[Job, tuple[Pace, float]] = {}
+        self._woken = asyncio.Event()
+        self._token_s = 0.0
+
+    def offer(self, streams: dict[Job, tuple[Pace, float]]) -> None:
+        """The jobs that are decoding now, each with its route's pace and the cost of a guessed row."""
+        self._wanted = streams
+        self._woken.set()
+
+    async def run(self, on_guess: Callable[[], None]) -> None:
+        try:
+            while True:
+                self._woken.clear()
+                if jobs := self._due():
+                    await self._guess(jobs)
+                    on_guess()
+                else:
+                    await self._woken.wait()
+        except Exception:
+            log.exception("The drafter failed. Replies go on without it")
+
+    def _due(self) -> list[Job]:
+        self._slots = {job: slot for job, slot in self._slots.items() if not job.over}
+        due = []
+        for job, (pace, cost) in self._wanted.items():
+            # On a server's own cores, drafting takes its time from the laps.
+            cost += self._token_s / pace.lap_s * (self._machine in pace.machines)
+            if job.guesses and not job.over and len(job.tokens) + len(job.guesses.ahead) < self._drafter.context:
+                job.guesses.look_up()
+                due += [job] if job.guesses.wants_draft(cost) and self._seat(job) else []
+        return due
+
+    def _seat(self, job: Job) -> bool:
+        if job not in self._slots and (free := set(range(SLOTS)) - set(self._slots.values())):
+            self._slots[job] = max(free, key=lambda slot: common_prefix(self._drafter.cached[slot], job.tokens))
+        return job in self._slots
+
+    async def _guess(self, jobs: list[Job]) -> None:
+        asked = {self._slots[job]: (job.guesses, job.guesses.version) for job in jobs if job.guesses}
+        sequences = {self._slots[job]: job.sequence for job in jobs}
+        start, loop = time.monotonic(), asyncio.get_running_loop()
+        found = await loop.run_in_executor(self._thread, self._drafter.guess, sequences, self._vocabulary)
+        if found:
+            # Slow to rise, since some calls also read a prompt or lose their core.
+            self._token_s = min(time.monotonic() - start, 1.02 * self._token_s or 1)
+        for slot, (token, probability) in found.items():
+            guesses, version = asked[slot]
+            if guesses.version == version:
+                guesses.add_draft(token, probability)
