@@ -1,6 +1,7 @@
 # make run [MODEL=owner/name] [PORT=8000]    start three block servers and a gateway
 # make test                                  run the tests
 # make lint                                  run ruff, mypy and import-linter
+# make cuda-check                            on a GPU: compare with transformers, and time both
 # make install                               build .venv, as the others do when they need it
 
 # The first Python that is new enough, else python3, so that the check can say what is wrong with it.
@@ -10,7 +11,7 @@ BIN := .venv/bin
 # These would otherwise try to build from source where no wheel fits, and fail slowly.
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --only-binary hivemind,llvmlite,numba,scipy,torch
 
-.PHONY: run test lint install
+.PHONY: run test lint install cuda-check
 
 run: .venv/installed
 	@exec $(BIN)/swarmgate up $${MODEL:+"$$MODEL"} $${PORT:+--port "$$PORT"}
@@ -23,6 +24,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+cuda-check: .venv/installed-dev
+	$(BIN)/python -m pytest tests/test_parity.py -k on_cuda
+	$(BIN)/python benchmarks/device.py
 
 install: .venv/installed
 

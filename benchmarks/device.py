@@ -59,9 +59,7 @@ def compare(folder: Path, device: torch.device) -> bool:
 
         (our_s, found), (their_s, expected) = seconds_a_step(ours), seconds_a_step(theirs)
         error = float((ends.final_states(found) - expected).norm() / expected.norm())
-        print(
-            f"{batch} streams: {1000 * our_s:.1f} ms a step, transformers {1000 * their_s:.1f}. They differ by {error:.1%}"
-        )
+        print(f"{batch} streams: {1000 * our_s:.1f} ms, transformers {1000 * their_s:.1f}, {error:.1%} apart")
         agrees &= error < TOLERANCE
     return agrees
 

@@ -76,6 +76,7 @@ class Worker:
 
     def _compute(self, batch: list[Work]) -> Sequence[Tensor]:
         segments = [Segment(work.step.start, work.step.size, work.cache.pages) for work in batch]
-        hidden = self._runner.run(torch.cat([work.rows for work in batch]), segments, batch[0].cache.blocks)
+        given = batch[0].rows if len(batch) == 1 else torch.cat([work.rows for work in batch])
+        hidden = self._runner.run(given, segments, batch[0].cache.blocks)
         self._runner.store.outputs.numpy()[[slot for segment in segments for slot in segment.slots]] = hidden.numpy()
-        return hidden.split_with_sizes([segment.size for segment in segments])
+        return [hidden] if len(batch) == 1 else hidden.split_with_sizes([segment.size for segment in segments])

@@ -14,6 +14,8 @@ from collections.abc import Callable, Coroutine
 from importlib.metadata import version
 from typing import Any, NoReturn
 
+import uvloop
+
 from gateway.settings import GatewaySettings
 from server.settings import ServerSettings
 from swarm_core.errors import SwarmgateError
@@ -54,7 +56,7 @@ def main() -> NoReturn:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     try:
         work = members.run_member() if sys.argv[1:] == [members.ARGUMENT] else _parse()
-        asyncio.run(_until_stopped(work))
+        uvloop.run(_until_stopped(work))
     except SwarmgateError as error:
         _exit(1, error)
     except KeyboardInterrupt:

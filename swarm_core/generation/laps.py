@@ -55,7 +55,10 @@ class Laps:
         try:
             tokens = [token for part in parts for token in part.tokens]
             positions = [part.step.start + row for part in parts for row in range(part.step.rows)]
-            hidden = await self._compute(self._ends.embed, tokens, positions)
+            if self._ends.is_plain:  # Quicker than a change of threads, and it need not wait for another lap's head.
+                hidden = self._ends.embed(tokens, positions)
+            else:
+                hidden = await self._compute(self._ends.embed, tokens, positions)
             outcomes = await self._ring.lap({part.session: part.step for part in parts}, hidden)
             if earlier:  # A step counts only if the one before it did.
                 await asyncio.wait(earlier)
@@ -86,11 +89,11 @@ class Laps:
                     full.add(outcome.peer)
                 else:
                     self._fail(part, outcome)
-            elif job.sampler and len(outcome) and not job.over:
+            elif job.sampler and part.step.keep and not job.over:
                 to_sample[part] = outcome
             else:
                 self._confirm(part, min(part.step.end, len(job.tokens)))
-                if len(outcome) and not job.over:
+                if part.step.keep and not job.over:
                     self._deliver_rows(job, outcome)
         if to_sample:
             for part, picks in zip(to_sample, await self._compute(self._pick, to_sample), strict=True):
@@ -101,14 +104,18 @@ class Laps:
     def _pick(self, rows: dict[Part, Tensor]) -> list[list[Token | Exception]]:
         """A guess is right only if sampling gives that token. A row is sampled only if all before it were right."""
         picked = []
-        logits = self._ends.logits(torch.cat(list(rows.values()))).split_with_sizes([len(one) for one in rows.values()])
+        given = list(rows.values())
+        if len(given) == 1:
+            logits = [self._ends.logits(given[0])]
+        else:
+            logits = list(self._ends.logits(torch.cat(given)).split_with_sizes([len(one) for one in given]))
         for part, own in zip(rows, logits, strict=True):
             sampler, tokens, picks = part.job.sampler, part.job.tokens, list[Token | Exception]()
             assert sampler is not None
-            guessed = part.tokens[len(part.tokens) - len(own) + 1 :]
+            guessed = part.tokens[len(part.tokens) - part.step.keep + 1 :]
             try:
-                for row, scores in enumerate(own):
-                    picks.append(token := sampler.pick(tokens + guessed[:row] if row else tokens, scores))
+                for row in range(part.step.keep):
+                    picks.append(token := sampler.pick(tokens + guessed[:row] if row else tokens, own[row]))
                     if token.finish or guessed[row : row + 1] != [token.id]:
                         break
             except SwarmgateError as error:  # This one's alone; the batch goes on.

@@ -1,6 +1,7 @@
 """Pick tokens as transformers' `generate()` does."""
 
 import copy
+import math
 import random
 import time
 from collections.abc import Mapping, Sequence
@@ -114,17 +115,15 @@ class Sampler:
         self._samples: bool = config.do_sample
         self._random = None if seed is None else torch.Generator().manual_seed(seed)
 
-    @torch.inference_mode()
     def pick(self, tokens: Sequence[int], logits: Tensor, unguided: Tensor | None = None) -> Token:
         """The token after `tokens`, from `logits`, [vocabulary]. Guidance also needs those without the prompt."""
-        if not np.isfinite(logits.numpy().max()):
+        values = logits.numpy()
+        token = int(values.argmax())  # A NaN counts as the largest.
+        if not math.isfinite(values[token]):
             raise UnavailableError("The model's scores are not finite. Check its weights.")
-        scores = logits[None]
-        if self.guidance is not None and unguided is not None:
-            base = unguided.log_softmax(-1)
-            scores = self.guidance * (scores.log_softmax(-1) - base) + base
         try:
-            token = self._draw(tokens, scores)
+            if self._samples or self._processors or unguided is not None:
+                token = self._draw(tokens, logits[None], unguided)
             complete = self._constraint is not None and self._constraint.accept(token)
         except (ValueError, RuntimeError, IndexError, ArithmeticError) as error:
             raise DeadEndError(f"No token can be picked under these settings: {first_line(error)}.") from error
@@ -134,12 +133,16 @@ class Sampler:
         spent = len(tokens) + 1 >= self.max_length or time.monotonic() > self._deadline
         return Token(token, "complete" if complete else "length" if spent else None, score)
 
-    def _draw(self, tokens: Sequence[int], scores: Any) -> int:
+    @torch.inference_mode()
+    def _draw(self, tokens: Sequence[int], scores: Any, unguided: Tensor | None) -> int:
+        if self.guidance is not None and unguided is not None:
+            base = unguided.log_softmax(-1)
+            scores = self.guidance * (scores.log_softmax(-1) - base) + base
         if self._processors:
             ids: Any = torch.from_numpy(np.array([tokens], np.int64))
             for processor in self._processors:
                 scores = processor(ids, scores)
-        best = int(scores.numpy().argmax())  # A NaN counts as the largest.
+        best = int(scores.numpy().argmax())
         if not scores[0, best] > -torch.inf:
             raise ValueError("they ban every token, or overflow")
         if not self._samples or scores[0, best] == torch.inf:

@@ -21,6 +21,7 @@ STORED_AS: dict[Format, type] = {
     "int4": np.uint8,
 }
 FORMATS = {np.dtype(kind): name for name, kind in STORED_AS.items()}
+LONG_PANEL = 256  # Steps. Those of weights are longer, and those of a cache page shorter.
 PRODUCTS_WORTH_A_THREAD = 1 << 19  # Below this, a helper would wake too late to help.
 
 
@@ -59,15 +60,16 @@ def _panel_rows(depth: int, stored_as: Format) -> int:
 
 def multiply(team: Team, x: torch.Tensor, panels: Array, outputs: int) -> torch.Tensor:
     """x[..., depth] @ weight.T, for a weight in panels."""
-    rows, stored_as = x.reshape(-1, x.shape[-1]).contiguous().numpy(), FORMATS[panels.dtype]
+    # In numpy, whose calls cost far less than torch's once the weights have emptied the processor's caches.
+    rows, stored_as = np.ascontiguousarray(x.numpy().reshape(-1, x.shape[-1])), FORMATS[panels.dtype]
     if _panel_rows(rows.shape[1], stored_as) != panels.shape[1] or rows.dtype != np.float32:
         raise ValueError(f"{rows.dtype} rows of {rows.shape[1]} don't fit panels with rows of {panels.shape[1]}")
     if isinstance(stored_as, str) and rows.shape[1] % GROUP:
         rows = np.pad(rows, [(0, 0), (0, -rows.shape[1] % GROUP)])
-    out = torch.empty(len(rows), len(panels) * PANEL)
+    out = np.empty((len(rows), len(panels) * PANEL), np.float32)
     members = min(team.size, 1 + len(rows) * panels.size // PRODUCTS_WORTH_A_THREAD)
-    team.run(_multiply, members, rows, panels, out.numpy(), phases=1, members=members)
-    return out[:, :outputs].reshape(*x.shape[:-1], outputs)
+    team.run(_multiply, members, rows, panels, out, phases=1, members=members)
+    return torch.from_numpy(np.ascontiguousarray(out[:, :outputs]).reshape(*x.shape[:-1], outputs))
 
 
 @cache
@@ -100,6 +102,8 @@ def product(x: Array, panels: Array, out: Array, add: np.bool_) -> None:
     rows, depth = x.shape
     tiles = -(-rows // MAX_ROWS)
     together = most_panels(-(-rows // max(tiles, 1)))
+    if tiles == 1 and depth > LONG_PANEL and most_panels(MAX_ROWS) > 1:
+        together = 1  # This waits for memory, which gives a tenth more to one stream than to four.
     step_bytes = PANEL * panels.itemsize if panels.itemsize > 1 else -(-panels.strides[0] // depth)
     first = 0
     while first < len(panels):
@@ -108,7 +112,7 @@ def product(x: Array, panels: Array, out: Array, add: np.bool_) -> None:
             count //= 2
         for tile in range(tiles):
             if tiles == 1:
-                pace, ahead = step_bytes, 2048 // count
+                pace, ahead = step_bytes, 4096 // count
             else:
                 # Each tile fetches its part of the next panels, so memory is read while all of them compute.
                 pace = -(-step_bytes // tiles)

@@ -109,38 +109,50 @@ class _Tile:
                 self._store(builder.load(total), self.out.at(row, LONG(panel * PANEL)))
 
     def _quantized_steps(self, sums: list[list[Any]], panels: range) -> None:
+        """A group's codes are summed as they are, and its scale is applied once."""
         builder, halves = self.builder, self.stored == types.uint8
         code_rows = GROUP // 2 if halves else GROUP
         with cgutils.for_range(builder, builder.udiv(self.x.shape[1], LONG(GROUP))) as group:
             top = builder.mul(group.index, LONG(SCALE_ROWS + code_rows))
-            scales = [self._bfloats(self._row(panel, top)) for panel in panels]
+            parts = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in panels] for _ in sums]
             with cgutils.for_range(builder, LONG(code_rows // 4)) as line:  # Four rows are a cache line.
                 first = builder.mul(line.index, LONG(4))
                 step = builder.add(builder.mul(group.index, LONG(GROUP)), builder.mul(first, LONG(1 + halves)))
                 self._prefetch(panels, step)
                 for row in range(4):
                     at = builder.add(builder.add(top, first), LONG(SCALE_ROWS + row))
-                    for codes in zip(*(self._codes(self._row(panel, at), halves) for panel in panels), strict=True):
-                        reals = (builder.sitofp(code, FLOATS) for code in codes)
-                        self._multiply(sums, step, list(map(builder.fmul, reals, scales)))
+                    stored = (self._load(self._row(panel, at), ir.VectorType(ir.IntType(8), PANEL)) for panel in panels)
+                    for codes, factor in self._codes([builder.sext(one, WORDS) for one in stored], len(sums)):
+                        self._multiply(parts, step, [builder.sitofp(code, FLOATS) for code in codes], factor)
                         step = builder.add(step, LONG(1))
+            for panel in panels:
+                scale = self._bfloats(self._row(panel, top))
+                for totals, part in zip(sums, parts, strict=True):
+                    self._add_product(totals[panel], builder.load(part[panel]), scale)
 
-    def _codes(self, address: Any, halves: bool) -> list[Any]:
-        builder = self.builder
-        words = builder.sext(self._load(address, ir.VectorType(ir.IntType(8), PANEL)), WORDS)
-        if not halves:
-            return [words]
-        low = builder.ashr(builder.shl(words, WORDS([28] * PANEL)), WORDS([28] * PANEL))
-        return [low, builder.ashr(words, WORDS([4] * PANEL))]
+    def _codes(self, words: list[Any], rows: int) -> list[tuple[list[Any], float]]:
+        """For each step in these bytes: the panels' codes, and a power of two to multiply the input by."""
+        if self.stored == types.int8:
+            return [(words, 1)]
 
-    def _multiply(self, sums: list[list[Any]], step: Any, weights: Sequence[Any]) -> None:
+        def shifted(shift: Any, values: list[Any], bits: int) -> list[Any]:
+            return [shift(value, WORDS([bits] * PANEL)) for value in values]
+
+        low, high = shifted(self.builder.shl, words, 28), shifted(self.builder.ashr, words, 4)
+        # With few rows, scaling their inputs is less work than shifting each panel's codes back down.
+        return [(low, 2.0**-28) if rows < len(words) else (shifted(self.builder.ashr, low, 28), 1), (high, 1)]
+
+    def _multiply(self, sums: list[list[Any]], step: Any, weights: Sequence[Any], factor: float = 1) -> None:
         builder = self.builder
         for row, totals in enumerate(sums):
             one = builder.insert_element(FLOATS(None), builder.load(self.x.at(row, step)), WORD(0))
             inputs = self._shuffle(one, one, [0] * PANEL)
+            inputs = inputs if factor == 1 else builder.fmul(inputs, FLOATS([factor] * PANEL))
             for weight, total in zip(weights, totals, strict=True):
-                product = self._call(f"llvm.fmuladd.v{PANEL}f32", FLOATS, weight, inputs, builder.load(total))
-                builder.store(product, total)
+                self._add_product(total, weight, inputs)
+
+    def _add_product(self, total: Any, one: Any, other: Any) -> None:
+        self.builder.store(self._call(f"llvm.fmuladd.v{PANEL}f32", FLOATS, one, other, self.builder.load(total)), total)
 
     def _row(self, panel: int, row: Any) -> Any:
         return self.panels.at(panel, self.builder.mul(row, LONG(PANEL)))

@@ -1,8 +1,9 @@
 """The parts of a model around its blocks: token ids to activations, and activations to logits."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,9 +16,12 @@ from swarm_core.models.weights import Weights
 from swarm_core.progress import Progress, unreported
 from swarm_core.settings import Quant
 
+# Their ends are a table, a norm and a matrix. Going round their `forward` saves 2 ms a token.
+PLAIN = ("llama", "mistral", "qwen2", "qwen3")
+
 
 class Ends:
-    """For one thread at a time."""
+    """For one thread at a time, but for `embed` where `is_plain`."""
 
     def __init__(
         self, checkpoint: Checkpoint, team: Team, progress: Progress = unreported, quant: Quant = "none"
@@ -38,6 +42,14 @@ class Ends:
         )
         self._table = weights.mapped(table)
         self.vocabulary = len(self._table)
+        self.is_plain = checkpoint.config.model_type in PLAIN
+        if self.is_plain:
+            self._bits = (self._table.view(torch.int16) if self._table.dtype == torch.bfloat16 else self._table).numpy()
+            self._norm = self.model.get_parameter("model.norm.weight").numpy()
+            self._epsilon, self._head = (
+                np.float32(checkpoint.config.rms_norm_eps),
+                self.model.get_submodule("lm_head").forward,
+            )
         embedding.padding_idx = None
         embedding.register_forward_pre_hook(self._look_up)
 
@@ -45,6 +57,11 @@ class Ends:
         """The first block's input, [tokens, width]."""
         if not tokens:
             return torch.empty(0, self.width)
+        if self.is_plain:
+            rows = self._bits[list(tokens)]
+            return torch.from_numpy(
+                (rows.astype(np.int32) << 16).view(np.float32) if rows.dtype == np.int16 else rows.astype(np.float32)
+            )
 
         def leave(index: int, hidden: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
             raise Leave(hidden)
@@ -53,7 +70,11 @@ class Ends:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary], from the last block's output."""
-        return self._finish(self.model, hidden)
+        if not self.is_plain:
+            return self._finish(self.model, hidden)
+        rows = hidden.numpy()
+        scales = np.sqrt(np.square(rows).sum(1, keepdims=True) / np.float32(self.width) + self._epsilon)
+        return cast(Tensor, self._head(torch.from_numpy(rows / scales * self._norm)))
 
     def final_states(self, hidden: Tensor) -> Tensor:
         """What the head is given: the last block's output after the final norm."""

@@ -33,7 +33,7 @@ class Panels:
 
     def apply(self, x: Tensor, bias: Tensor | None, index: int = 0) -> Tensor:
         result = multiply(self._team, x, self._panels[index], self._outputs)
-        return result.contiguous() if bias is None else result + bias
+        return result if bias is None else result + bias
 
 
 class Codes:
