@@ -17,6 +17,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,14 +47,16 @@ def prose(subject: Endpoint, number: int, tokens: int) -> float:
     return subject.ask(QUESTIONS[[0, 1, 3, 4, 7][number]], tokens).decode_rate
 
 
-def edit(subject: Endpoint, number: int, tokens: int) -> float:
+def edit(subject: Endpoint, number: int, tokens: int, opening: str = "") -> float:
     function, old, new = EDITS[number]
     source = inspect.getsource(sys.modules[function.__module__.lstrip("_")])
     code = "def " + next(part for part in source.split("\ndef ") if part.startswith(function.__name__ + "("))
     question = (
         f"Rename `{old}` to `{new}` in this function, and print the whole function.\n\n```python\n{code.strip()}\n```"
     )
-    return subject.ask(question, 2 * tokens).decode_rate
+    begun = [{"role": "user", "content": question}, {"role": "assistant", "content": opening}]
+    options = {"messages": begun, "continue_final_message": True, "add_generation_prompt": False} if opening else {}
+    return subject.ask(question, 2 * tokens, **options).decode_rate
 
 
 def prefill(subject: Endpoint, number: int, tokens: int) -> float:
@@ -107,14 +110,16 @@ class Run:
             urls = {"lookup": stacks.gateway(self._model, invite), "rpc": self._rpc(stacks)}
             urls["draft"] = stacks.gateway(self._model, invite, "--draft", draft)
             edits, proses = {"editing": ("lookup", "rpc")}, {"prose with --draft": ("draft", "rpc")}
-            proses["prose without"] = ("lookup", "rpc")
+            edits["editing with --draft"], proses["prose without"] = ("draft", "rpc"), ("lookup", "rpc")
             if not self._options.plain_peer:
                 urls["rpc lookup"] = self._rpc(stacks, "--spec-type", "ngram-simple")
-                small = ("--spec-type", "draft-simple", "-md", self._gguf("F16", draft), "-ngld", 0)
+                small = ("--spec-type", "draft-simple", "-md", self._gguf("F16", draft), "-ngld", 0, "-devd", "none")
                 urls["rpc draft"] = self._rpc(stacks, *small)
                 edits["editing, against its lookup"] = ("lookup", "rpc lookup")
                 proses["prose with --draft, against its draft"] = ("draft", "rpc draft")
             self._compare("50 ms links", edit, urls, edits)
+            code_only = {"editing, with the reply begun at its code": ("lookup", "rpc")}
+            self._compare("50 ms links", partial(edit, opening="```python"), urls, code_only)
             self._compare("50 ms links", prose, urls, proses)
 
     def _rpc(self, stacks: Stacks, *flags: object) -> str:

@@ -59,13 +59,13 @@ class Endpoint:
 
     def ask(self, question: str, max_tokens: int, **options: Any) -> Timing:
         body = {
-            **options,
             "model": self._model,
             "messages": [{"role": "user", "content": question}],
             "max_tokens": max_tokens,
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
+            **options,
         }
         start, arrivals, usage = time.perf_counter(), [], {}
         with self._client.stream("POST", "chat/completions", json=body) as response:

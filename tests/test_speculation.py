@@ -188,6 +188,7 @@ def rejected(tokens, start, cost=0.08):
         guesses.look_up()
         sent, laps = min(guesses.worth_sending(cost), 23), laps + 1
         rows += 1 + sent
+        guesses.note_sent(sent)
         for row in range(min(1 + sent, len(tokens) - at)):
             at += 1
             if not guesses.check(tokens[at - 1]):

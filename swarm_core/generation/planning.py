@@ -55,6 +55,8 @@ def _decode(group: Group, streams: list[Job], pace: Pace, now: float) -> dict[Jo
         if (size := min(session.backlog(len(job.tokens) + worth), WINDOW, 1 + room)) > 0:
             steps[job] = session.step(len(job.tokens) + worth, size, job.first_row)
             room -= size - 1
+            if job.guesses:
+                job.guesses.note_sent(session.sent - len(job.tokens))
         if len(steps) * pace.depth >= len(streams):
             break
     return steps

@@ -9,8 +9,10 @@ LONGEST_MATCH = 32
 # The chance of a guess before any is checked: by the bits in a match's length, and by fifths of a drafter's own odds.
 PRIORS = {"lookup": (0, 0.15, 0.35, 0.55, 0.75, 0.88, 0.94), "draft": (0.3, 0.5, 0.65, 0.8, 0.93)}
 PRIOR_WEIGHT = 5  # As many checked guesses.
-# The least chance at which a guess is sent, however cheap that is. Lookup is on for everyone, so it wastes little.
-LEAST_CHANCE = {"lookup": 0.5, "draft": 0.12}
+LEAST_CHANCE = 0.1  # At which a guess is sent, however cheap that is.
+# Lookup is on for everyone, so it must waste little where it can't help. Guesses that are less than even odds are
+# paid for with credit, which right guesses earn, and any token a little.
+EVEN, CREDIT_FOR_RIGHT, CREDIT_FOR_TOKEN = 0.5, 4, 0.01
 BEATS_DRAFTER = 0.7
 
 
@@ -28,7 +30,7 @@ class Guesses:
         self._max_length, self._has_drafter = max_length, has_drafter
         self._checked, self._right = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
         self._drafts = [3.0, 4.0]  # How many were right, of how many.
-        self._looked_at = -1
+        self._looked_at, self._sent, self._credit = -1, 0, 0.0
 
     @property
     def tokens(self) -> list[int]:
@@ -40,16 +42,21 @@ class Guesses:
 
     def worth_sending(self, cost: float) -> int:
         """How many. `cost` is the share of a lap's time that one more row takes, which a guess's chance must beat."""
-        chance = 1.0
+        chance, credit = 1.0, self._credit
         for count, guess in enumerate(self.ahead):
             chance *= self._odds(guess)
-            if chance < max(cost, LEAST_CHANCE[guess.source]):
+            credit -= guess.source == "lookup" and chance < EVEN
+            if chance < max(cost, LEAST_CHANCE) or (guess.source == "lookup" and chance < EVEN and credit < 0):
                 return count
         return len(self.ahead)
 
+    def note_sent(self, count: int) -> None:
+        """The first so many have been sent."""
+        self._sent = count
+
     def wants_draft(self, cost: float) -> bool:
         chance = self._chance() * self._drafts[0] / self._drafts[1]
-        return self.has_room and chance >= max(cost, LEAST_CHANCE["draft"])
+        return self.has_room and chance >= max(cost, LEAST_CHANCE)
 
     def add_draft(self, token: int, probability: float) -> None:
         self._add(Guess(token, "draft", min(4, int(5 * probability))))
@@ -57,13 +64,13 @@ class Guesses:
     def look_up(self) -> None:
         """Go on as the longest earlier match of the sequence's end did. One unlikely guess is kept, to learn from."""
         chance = self._chance()
-        if self._looked_at == self.version or chance < LEAST_CHANCE["lookup"]:
+        if self._looked_at == self.version or chance < LEAST_CHANCE:
             return
         length, at = longest_match(self._text)
-        while length and self.has_room and chance >= LEAST_CHANCE["lookup"]:
+        while length and self.has_room and chance >= LEAST_CHANCE:
             guess = Guess(ord(self._text[at]), "lookup", min(length, LONGEST_MATCH).bit_length())
             chance *= self._odds(guess)
-            if self._has_drafter and (self._odds(guess) < BEATS_DRAFTER or chance < LEAST_CHANCE["lookup"]):
+            if self._has_drafter and (self._odds(guess) < BEATS_DRAFTER or chance < EVEN):
                 break
             self._add(guess)
             length, at = length + 1, at + 1
@@ -78,6 +85,9 @@ class Guesses:
             self._right[source, grade] += is_right
             if source == "draft":
                 self._drafts = [self._drafts[0] + is_right, self._drafts[1] + 1]
+        earned = CREDIT_FOR_RIGHT * (self._sent > 0) if is_right else -self._sent
+        self._credit = min(self._credit + earned + CREDIT_FOR_TOKEN, MOST_GUESSES)
+        self._sent = max(0, self._sent - 1) if is_right else 0
         if is_right:
             del self.ahead[0]
             self._looked_at = -1
