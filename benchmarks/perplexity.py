@@ -16,7 +16,7 @@ from pydoc_data.topics import topics
 import httpx
 from stacks import Stacks
 
-CHUNK, CHUNKS = 512, 24
+CHUNK, CHUNKS = 512, 16
 TEXT = "\n".join(topics[name] for name in sorted(topics))[:100_000]
 
 

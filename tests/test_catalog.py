@@ -37,7 +37,7 @@ async def start(swarm, chosen=(), memory=None, **settings):
 
 
 async def test_memory_limits_the_models_that_are_taken_up(swarm, models, caplog):
-    catalog = await start(swarm, memory=RUNTIME_BYTES + ends_memory(open_checkpoint("our/a")))
+    catalog = await start(swarm, memory=RUNTIME_BYTES + ends_memory(open_checkpoint("our/a"), "none"))
     await claim(swarm, "our/a", models["our/a"])
     await until(lambda: catalog.offers)
     await claim(swarm, "our/b", models["our/b"])

@@ -77,7 +77,7 @@ class Admission:
         """The running jobs that have a server for every block."""
         whole = {}
         for job, entry in list(self.running.items()):
-            job.is_held_up = bool(job.laps and self._ring.unwanted(entry.session))
+            job.is_held_up = bool(job.laps and (now < job.not_before or self._ring.unwanted(entry.session)))
             if not job.laps and now < job.not_before:
                 continue
             if not job.laps and (missing := self._ring.mend(entry.session, job.max_length)):

@@ -19,6 +19,7 @@ class Drafting:
         self._drafter, self._vocabulary, self._machine = drafter, vocabulary, machine
         self._thread = ThreadPoolExecutor(1, "drafter")
         self._slots: dict[Job, int] = {}
+        self._owners: dict[int, str] = {}  # Of what each slot has cached.
         self._wanted: dict[Job, tuple[Pace, float]] = {}
         self._woken = asyncio.Event()
         self._token_s = 0.0
@@ -54,6 +55,8 @@ class Drafting:
     def _seat(self, job: Job) -> bool:
         if job not in self._slots and (free := set(range(SLOTS)) - set(self._slots.values())):
             self._slots[job] = max(free, key=lambda slot: common_prefix(self._drafter.cached[slot], job.tokens))
+            if self._owners.get(self._slots[job]) != job.tenant.owner:  # As in the pool, owners share nothing.
+                self._owners[self._slots[job]], self._drafter.cached[self._slots[job]] = job.tenant.owner, []
         return job in self._slots
 
     async def _guess(self, jobs: list[Job]) -> None:

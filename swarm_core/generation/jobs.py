@@ -42,7 +42,7 @@ class Job:
     stranded_at: float | None = None  # Since when some of its blocks have had no server.
     laps: list[asyncio.Task[None]] = field(default_factory=list)  # Those with a step of it that still counts.
     sent_at: float = 0
-    is_held_up: bool = False  # It has to change servers, which it can't with steps under way.
+    is_held_up: bool = False  # It has to back off or change servers, once its steps under way have ended.
     over: bool = False
 
     @property
