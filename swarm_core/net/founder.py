@@ -67,6 +67,8 @@ def _create(path: Path, port: int) -> Founder:
 def _read(path: Path) -> Founder:
     try:
         values = json.loads(path.read_bytes())
+        if type(values["format"]) is not int:
+            raise ValueError("its format is not a number")
         if values["format"] != FORMAT:
             raise SwarmgateError(f"{path} has format {values['format']}, from a newer Swarmgate. Upgrade this one.")
         stored = Founder(int(values["port"]), bytes.fromhex(values["key"]), bytes.fromhex(values["secret"]))
