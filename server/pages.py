@@ -6,11 +6,7 @@ Forks share pages. A cache that is about to write to a shared page gets a copy o
 from collections import Counter
 from collections.abc import Callable
 
-from swarm_core.kernels.attention import PAGE_TOKENS
-
-
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+from swarm_core.kernels.attention import PAGE_TOKENS, pages_for
 
 
 class PageTable:
@@ -25,13 +21,13 @@ class PageTable:
 
     def share(self, pages: list[int], tokens: int) -> list[int]:
         """A fork's list, with the first `tokens` of these pages."""
-        shared = pages[: _pages_for(tokens)]
+        shared = pages[: pages_for(tokens)]
         self._holders.update(shared)
         return shared
 
     def cut(self, pages: list[int], tokens: int) -> None:
-        dropped = pages[_pages_for(tokens) :]
-        del pages[_pages_for(tokens) :]
+        dropped = pages[pages_for(tokens) :]
+        del pages[pages_for(tokens) :]
         self._holders.subtract(dropped)
         if freed := [page for page in dropped if not self._holders[page]]:
             self._on_free(freed)
@@ -43,13 +39,13 @@ class PageTable:
         It never waits, and changes nothing unless it succeeds, so there is no half-made allocation to lose.
         """
         must_copy = start % PAGE_TOKENS > 0 and self._holders[pages[-1]] > 1
-        if _pages_for(end) - len(pages) + must_copy > len(self._free):
+        if pages_for(end) - len(pages) + must_copy > len(self._free):
             return False
         if must_copy:
             original, pages[-1] = pages[-1], self._take()
             self._holders[original] -= 1
             self._copy(original, pages[-1])
-        pages.extend(self._take() for _ in range(_pages_for(end) - len(pages)))
+        pages.extend(self._take() for _ in range(pages_for(end) - len(pages)))
         return True
 
     def _take(self) -> int:

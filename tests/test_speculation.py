@@ -167,7 +167,7 @@ async def test_a_narrow_wire_stays_close(swarm, wire):
     await swarm.serve((0, 2), (2, 4))
     rows = []
     for gateway in (await swarm.gateway(), await swarm.gateway(wire=wire)):
-        rows.append(torch.cat([part async for part in gateway.engine.rows(PROMPT, 0, Tenant(gateway.pool), True)]))
+        rows.append(torch.cat([part async for part in gateway.engine.rows(PROMPT, 0, Tenant(gateway.pool))]))
     assert 0 < (rows[0] - rows[1]).norm() / rows[0].norm() < (2e-3 if wire == "float16" else 2e-2)
 
 

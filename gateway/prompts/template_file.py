@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from swarm_core.errors import first_line
+from swarm_core.text_files import encoding_of
 
 MAX_BYTES = 1 << 20
 
@@ -14,7 +15,7 @@ def read_template(given: str) -> str:
     try:
         with Path(given).expanduser().open("rb") as file:
             data = file.read(MAX_BYTES)
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode(encoding_of(data))
     except (OSError, RuntimeError, ValueError) as error:
         raise ValueError(f"it is neither a Jinja template nor a UTF-8 file of one ({first_line(error)})") from error
     if "{{" not in text and "{%" not in text:

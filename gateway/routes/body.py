@@ -62,6 +62,11 @@ def validated(kind: type[Parsed], value: Any, path: str = "") -> Parsed:
         raise _explain(error.errors(include_input=False)[0], path) from error
 
 
+def as_typed_object(value: Any) -> Any:
+    """For a field in which "auto" is short for {"type": "auto"}."""
+    return {"type": value} if isinstance(value, str) else value
+
+
 def _is_deeper(value: Any, most: int) -> bool:
     level = [value]
     for _ in range(most):

@@ -1,7 +1,7 @@
 """POST /v1/chat/completions."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field
@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from gateway.errors import invalid
 from gateway.prompts.tool_prompt import Message
 from gateway.replies.events import Arguments, Call, Reasoning, Scored, Text
-from gateway.routes.body import Body, read_body
+from gateway.routes.body import Body, as_typed_object, read_body
 from gateway.routes.choices import ChoiceDialect
 from gateway.routes.context import context_of
 from gateway.routes.conversation import (
@@ -73,14 +73,10 @@ class ResponseFormat(Body):
     json_schema: SchemaSpec | None = None
 
 
-def _as_object(value: Any) -> Any:
-    return {"type": value} if isinstance(value, str) else value
-
-
 class ChatBody(ConversationBody):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[ToolSpec] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Annotated[ToolChoice, BeforeValidator(_as_object)] = ToolChoice(type="auto")
+    tool_choice: Annotated[ToolChoice, BeforeValidator(as_typed_object)] = ToolChoice(type="auto")
     response_format: ResponseFormat = ResponseFormat(type="text")
     reasoning_effort: Effort | None = None
     logprobs: bool = False

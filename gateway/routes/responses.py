@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from gateway.errors import invalid, unsupported
 from gateway.prompts.tool_prompt import Message
-from gateway.routes.body import Body, read_body, validated
+from gateway.routes.body import Body, as_typed_object, read_body, validated
 from gateway.routes.context import context_of
 from gateway.routes.conversation import (
     MAX_MESSAGES,
@@ -90,9 +90,7 @@ class ResponsesBody(ConversationBody):
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=0)
     tools: list[Typed] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Annotated[ToolChoice, BeforeValidator(lambda v: {"type": v} if isinstance(v, str) else v)] = (
-        ToolChoice(type="auto")
-    )
+    tool_choice: Annotated[ToolChoice, BeforeValidator(as_typed_object)] = ToolChoice(type="auto")
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     include: list[str] = []

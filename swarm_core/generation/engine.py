@@ -49,9 +49,9 @@ class Engine:
         guesses = Guesses(prompt, sampler.max_length, self._drafting is not None) if self._speculates else None
         return self._results(Job(list(prompt), len(prompt) - 1, tenant, sampler, guesses), first)
 
-    def rows(self, tokens: Sequence[int], start: int, tenant: Tenant, first: bool) -> AsyncGenerator[Tensor]:
+    def rows(self, tokens: Sequence[int], start: int, tenant: Tenant) -> AsyncGenerator[Tensor]:
         """The last block's output for each position from `start`, some at a time."""
-        return self._results(Job(list(tokens), start, tenant), first)
+        return self._results(Job(list(tokens), start, tenant), first=False)
 
     async def compute(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """On the one thread that may use `ends`."""

@@ -19,7 +19,7 @@ async def logits_from(engine: Engine, wanted: Sequence[tuple[Sequence[int], int]
     """For each sequence and start, [len(sequence) - start, vocabulary]. They go round as one batch."""
 
     async def collect(tokens: Sequence[int], start: int) -> Tensor:
-        async with aclosing(engine.rows(tokens, start, tenant, first=False)) as chunks:
+        async with aclosing(engine.rows(tokens, start, tenant)) as chunks:
             return torch.cat([rows async for rows in chunks])
 
     rows = await all_or_none(collect(tokens, start) for tokens, start in wanted)
@@ -29,7 +29,7 @@ async def logits_from(engine: Engine, wanted: Sequence[tuple[Sequence[int], int]
 
 async def warm(engine: Engine, tokens: Sequence[int], tenant: Tenant) -> None:
     """Leave these tokens in the pool."""
-    async with aclosing(engine.rows(tokens, len(tokens) - 1, tenant, first=False)) as chunks:
+    async with aclosing(engine.rows(tokens, len(tokens) - 1, tenant)) as chunks:
         await anext(chunks)
 
 
@@ -42,7 +42,7 @@ async def score(engine: Engine, tokens: Sequence[int], start: int, top: int, ten
         return score_tokens(engine.ends.logits(rows), tokens[at : at + len(rows)], top)
 
     if start < len(tokens):
-        async with aclosing(engine.rows(tokens[:-1], start - 1, tenant, first=False)) as chunks:
+        async with aclosing(engine.rows(tokens[:-1], start - 1, tenant)) as chunks:
             async for rows in chunks:
                 for at in range(0, len(rows), SCORED_AT_ONCE):
                     scores += await engine.compute(score_next, rows[at : at + SCORED_AT_ONCE])
@@ -52,7 +52,7 @@ async def score(engine: Engine, tokens: Sequence[int], start: int, top: int, ten
 async def embed(engine: Engine, tokens: Sequence[int], pooling: Pooling, tenant: Tenant) -> Tensor:
     rows_wanted, pooled = pooling.rows_needed(len(tokens)), None
     position = rows_wanted.start
-    async with aclosing(engine.rows(tokens[: rows_wanted.stop], position, tenant, first=False)) as chunks:
+    async with aclosing(engine.rows(tokens[: rows_wanted.stop], position, tenant)) as chunks:
         async for rows in chunks:
             pooled = pooling.add(pooled, await engine.compute(engine.ends.final_states, rows), position)
             position += len(rows)

@@ -15,6 +15,10 @@ from swarm_core.kernels.tile import PANEL
 PAGE_TOKENS = 32
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 @kernel
 def remember(key: Array, value: Array, page_keys: Array, page_values: Array, slot: int) -> None:
     for i in range(len(key)):

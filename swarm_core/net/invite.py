@@ -17,6 +17,7 @@ import msgspec
 
 from swarm_core.errors import SwarmgateError
 from swarm_core.home import write_private
+from swarm_core.text_files import encoding_of
 
 FORMAT = 1
 SECRET_BYTES, CHECK_BYTES = 32, 4
@@ -59,7 +60,7 @@ def read_invite(given: str) -> Invite:
             data = file.read(MAX_FILE_BYTES)
     except OSError as error:
         raise SwarmgateError(f"Can't read the invite in {path}: {error.strerror}. Check its permissions.") from error
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    text = data.decode(encoding_of(data), "replace")
     return _decode(text, f"{path} holds no invite.")
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from swarm_core.kernels.attention import PAGE_TOKENS
+from swarm_core.kernels.attention import pages_for
 from swarm_core.protocol.messages import Hop, LinkSpeed, Route, ServerRecord
 
 HOP_S = 0.001  # Handling a frame.
@@ -35,7 +35,7 @@ class Need(NamedTuple):
 
     @property
     def pages(self) -> int:
-        return -(-self.tokens // PAGE_TOKENS)
+        return pages_for(self.tokens)
 
 
 def choose_route(

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, takewhile
 
-from swarm_core.kernels.attention import PAGE_TOKENS
+from swarm_core.kernels.attention import PAGE_TOKENS, pages_for
 from swarm_core.protocol.messages import CacheId, Failure, Hop, Problem, Route, Step
 from swarm_core.settings import Wire
 
@@ -173,7 +173,7 @@ def pages_held(sessions: Mapping[Session, int]) -> int:
     """On a server that has them all, at these lengths. Shared pages count once."""
     ends: dict[Stretch, int] = {}
     for session, length in sessions.items():
-        stops = [*(stretch.first_page for stretch in session.stretches[1:]), -(-length // PAGE_TOKENS)]
+        stops = [*(stretch.first_page for stretch in session.stretches[1:]), pages_for(length)]
         for stretch, stop in zip(session.stretches, stops, strict=True):
             ends[stretch] = max(ends.get(stretch, stretch.first_page), stop)
     return sum(stop - stretch.first_page for stretch, stop in ends.items())

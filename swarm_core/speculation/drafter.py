@@ -2,7 +2,7 @@
 
 import torch
 
-from swarm_core.kernels.attention import PAGE_TOKENS
+from swarm_core.kernels.attention import PAGE_TOKENS, pages_for
 from swarm_core.kernels.team import Team
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.ends import Ends
@@ -45,7 +45,7 @@ class Drafter:
             start = min(common_prefix(self.cached[slot], sequence), len(sequence) - 1)
             new = sequence[start : start + CHUNK]
             self.cached[slot] = sequence[: start + len(new)]
-            first_page, pages = slot * self._pages, -(-(start + len(new)) // PAGE_TOKENS)
+            first_page, pages = slot * self._pages, pages_for(start + len(new))
             segments.append(Segment(start, len(new), range(first_page, first_page + pages)))
             tokens += [min(token, self._ends.vocabulary - 1) for token in new]  # Heads are padded differently.
         hidden = self._ends.embed(tokens, [at for segment in segments for at in range(segment.start, segment.end)])
