@@ -2,14 +2,19 @@
 
 import contextlib
 import hmac
+import logging
 import os
 import resource
 import socket
+import subprocess
 import sys
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+log = logging.getLogger(__name__)
 
 CGROUPS = Path("/sys/fs/cgroup")
 OPEN_FILES = 65536
@@ -36,6 +41,21 @@ def raise_open_file_limit() -> None:
             if 0 <= soft < wanted:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
             return
+
+
+@contextlib.contextmanager
+def kept_awake() -> Iterator[None]:
+    """A Mac would sleep under a server that nobody types on. Its display still may."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform == "darwin":
+            try:
+                # -w ends it even if we are killed. In a session of its own it outlasts the Ctrl-C that starts a drain.
+                command = ["caffeinate", "-i", "-w", str(os.getpid())]
+                process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+                stack.callback(stack.enter_context(process).kill)
+            except OSError as error:
+                log.warning("This Mac may sleep: caffeinate did not start (%s). Put /usr/bin on PATH.", error.strerror)
+        yield
 
 
 def _limits(name: str) -> list[list[str]]:

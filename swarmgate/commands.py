@@ -9,11 +9,13 @@ from gateway.settings import GatewaySettings
 from server.settings import ServerSettings, TuningSettings
 from swarm_core.blocks import format_blocks, split_evenly
 from swarm_core.errors import SwarmgateError
+from swarm_core.machine import kept_awake
 from swarm_core.net.addresses import Listening, bind
 from swarm_core.net.invite import Invite, read_invite
 from swarm_core.settings import NodeSettings
 from swarm_core.tasks import first_to_end
 from swarmgate.display import Display
+from swarmgate.doctor import DoctorSettings, print_findings
 from swarmgate.members import keep_running
 from swarmgate.settings import PlanSettings, StatusSettings, UpSettings
 from swarmgate.status import print_status
@@ -26,7 +28,7 @@ async def serve(settings: ServerSettings) -> None:
         read_invite(settings.join)
     from server import main
 
-    with Display() as display:
+    with kept_awake(), Display() as display:
         await main.serve(settings, display.row("server"), display.ready)
 
 
@@ -60,7 +62,7 @@ async def gateway(settings: GatewaySettings) -> None:
 
 async def up(settings: UpSettings) -> None:
     listener = bind(settings.host, settings.port)
-    with Display() as display:
+    with kept_awake(), Display() as display:
         progress = display.row("gateway")
         progress("starting", 0, 0)
         from gateway.catalog import Catalog
@@ -111,6 +113,10 @@ async def status(settings: StatusSettings) -> None:
         print(json.dumps(swarm, indent=2))
     else:
         print_status(swarm, _console())
+
+
+async def doctor(settings: DoctorSettings) -> None:
+    await print_findings(settings, _console())
 
 
 def _console() -> Console:

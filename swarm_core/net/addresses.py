@@ -6,7 +6,11 @@ import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import psutil
+
 from swarm_core.errors import SwarmgateError
+
+MAX_ADDRESSES = 6
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,17 @@ def bind(host: str, port: int) -> socket.socket:
 
 def is_loopback(multiaddress: str) -> bool:
     return multiaddress.startswith(("/ip4/127.", "/ip6/::1/", "/dns/localhost/", "/dns4/localhost/"))
+
+
+def for_others(own: Sequence[str]) -> list[str]:
+    """Those of a node's multiaddresses that it gives out."""
+    return ([address for address in own if not is_loopback(address)] or list(own))[:MAX_ADDRESSES]
+
+
+def on_interfaces(multiaddresses: Iterable[str]) -> list[str]:
+    """Those that this machine has on a network now."""
+    ips = {address.address for addresses in psutil.net_if_addrs().values() for address in addresses}
+    return [address for address in multiaddresses if address.split("/")[2] in ips and not is_loopback(address)]
 
 
 def _multiaddress(ip: str, port: int) -> str:

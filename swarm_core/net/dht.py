@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from hivemind.dht.node import DHTNode
 from hivemind.dht.routing import DHTID
-from hivemind.p2p import PeerID
+from hivemind.p2p import P2PDaemonError, P2PHandlerError, PeerID
+from hivemind.proto.dht_pb2 import PingRequest
 
 from swarm_core.net.daemon import Daemon
 from swarm_core.net.invite import Invite
@@ -50,6 +51,14 @@ class Dht:
                     await self._node.protocol.update_routing_table(node_id, identity)
                     self._node.blacklist.banned_peers.clear()
                     await self._node.find_nearest_nodes([self._node.node_id])
+
+    async def clock_lead(self, peer: str) -> float | None:
+        """The seconds by which our clock is ahead of a connected peer's. None if it does not answer."""
+        with contextlib.suppress(TimeoutError, P2PDaemonError, P2PHandlerError):
+            stub, asked_at = self._node.protocol.get_stub(PeerID.from_base58(peer)), time.time()
+            answer = await stub.rpc_ping(PingRequest(), timeout=CALL_S)
+            return float((asked_at + time.time()) / 2 - answer.dht_time)
+        return None
 
     async def publish(self, key: str, value: bytes) -> bool:
         """Put this node's entry under `key` for RECORD_LIFE_S. False if nobody stored it."""
