@@ -1,4 +1,4 @@
-"""A member of a swarm. It stays one through outages, and through its own daemon's death."""
+"""A member of a swarm. It stays one through outages, sleep, a new address and its own daemon's death."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from swarm_core.errors import SwarmgateError
-from swarm_core.net.addresses import Listening, is_loopback
+from swarm_core.net.addresses import MAX_ADDRESSES, Listening, for_others, is_loopback, on_interfaces
 from swarm_core.net.daemon import run_daemon
 from swarm_core.net.dht import Dht
 from swarm_core.net.handshake import Stream
@@ -24,7 +24,6 @@ from swarm_core.tasks import first_to_end
 
 log = logging.getLogger(__name__)
 
-MAX_ADDRESSES = 6
 REJOIN_S, RELAY_CHECK_S = 3.0, 0.25
 RELAYS = 2
 MAX_RESTARTS_A_MINUTE = 5
@@ -77,8 +76,7 @@ class Node:
         self.streams = Streams(daemon, self.invite, self._accept)
         helper = await self._confirm_secret()
         if self._listen:
-            own = await daemon.addresses()
-            self._addresses = ([address for address in own if not is_loopback(address)] or own)[:MAX_ADDRESSES]
+            self._addresses = for_others(await daemon.addresses())
             all_local = all(map(is_loopback, [*self._addresses, *self.invite.addresses])) and not self._announce
             if helper and not all_local:
                 try:
@@ -102,11 +100,14 @@ class Node:
         deaths: list[float] = []
         while True:
             chores = [self._keep_peers(), *([self._keep_relays()] if self.hidden else [])]
-            status = await first_to_end(self.streams.daemon.ended(), *chores)
-            deaths = [*(at for at in deaths if time.monotonic() - at < 60), time.monotonic()]
-            if len(deaths) > MAX_RESTARTS_A_MINUTE:
-                raise SwarmgateError(f"The network daemon keeps ending, last with status {status}. Check free memory.")
-            log.warning("The network daemon ended with status %d. Starting it again.", status)
+            status: int | None = await first_to_end(self.streams.daemon.ended(), self._keep_address(), *chores)
+            if status is not None:
+                deaths = [*(at for at in deaths if time.monotonic() - at < 60), time.monotonic()]
+                if len(deaths) > MAX_RESTARTS_A_MINUTE:
+                    raise SwarmgateError(
+                        f"The network daemon keeps ending, last with status {status}. Check free memory."
+                    )
+                log.warning("The network daemon ended with status %d. Starting it again.", status)
             await self.stop()
             daemon = run_daemon(self._key, self._listen, self._announce)
             self.streams.daemon = await self._running.enter_async_context(daemon)
@@ -179,6 +180,28 @@ class Node:
             wanted = itertools.islice(self._reachable_peers().items(), len(self._bootstrap) + 4)
             await asyncio.gather(*(call_on(peer, contact) for peer, contact in wanted if peer not in present))
             await asyncio.sleep(REJOIN_S)
+
+    async def _keep_address(self) -> None:
+        """Follow the machine to a new address. Returns if `hidden` changes with it, as the DHT must then start anew."""
+        if self._listen is None or self._announce or is_loopback(self._listen):
+            await asyncio.Event().wait()
+        tried = self._addresses
+        while True:
+            await asyncio.sleep(REJOIN_S)
+            with contextlib.suppress(*STREAM_ERRORS):
+                # The daemon also lists where peers have seen it, which comes and goes.
+                own = for_others(on_interfaces(await asyncio.wait_for(self.streams.daemon.addresses(), REJOIN_S)))
+                if own and set(own) != set(self._addresses):
+                    log.warning("This machine's address has changed. Announcing %s.", ", ".join(own))
+                    self._addresses = own
+                helpers = [item for item in self._reachable_peers().items() if item[0] in self.dht.peers]
+                if tried != self._addresses and helpers:
+                    hidden = not await self.streams.is_reachable(*helpers[0], self._addresses)
+                    tried = self._addresses
+                    if hidden != self.hidden:
+                        log.warning("Others %s dial this machine now.", "can't" if hidden else "can")
+                        self.hidden = hidden
+                        return
 
     async def _keep_relays(self) -> NoReturn:
         """A hidden node stays linked to its relays, which keeps a way to it open through its NAT."""

@@ -35,7 +35,7 @@ class Listing:
 
     async def keep_fresh(self) -> NoReturn:
         """Also at once when the way to this node changes, or the DHT gains a peer that may hold nothing."""
-        stored, at, peers = True, time.monotonic(), self._node.dht.peers
+        stored, at, peers = True, time.time(), self._node.dht.peers
         while True:
             await asyncio.sleep(CHECK_S)
             known, peers = peers, self._node.dht.peers
@@ -43,9 +43,9 @@ class Listing:
                 not stored
                 or peers - known
                 or self._node.contact != self.record.contact
-                or time.monotonic() - at > REFRESH_S
+                or abs(time.time() - at) > REFRESH_S  # Records expire by the wall clock, which runs on through sleep.
             ):
-                was_stored, stored, at = stored, await self.update(), time.monotonic()
+                was_stored, stored, at = stored, await self.update(), time.time()
                 if was_stored and not stored:
                     log.warning("No node stored this server's record. Check the network, and this machine's clock.")
 
