@@ -4,10 +4,11 @@ import hashlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import numba
 from filelock import FileLock
+from numba.core.caching import UserProvidedCacheLocator
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -23,7 +24,21 @@ COMPILE_WAIT_S = 900
 def _cache_folder() -> Path:
     # numba notices an edit to a function's own file only, so the name covers the files of its callees.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return home_folder("kernels", hashlib.sha256(sources).hexdigest()[:16])
+    return home_folder("kernels", hashlib.sha256(numba.__version__.encode() + sources).hexdigest()[:16])
+
+
+class CacheLocator(UserProvidedCacheLocator):  # type: ignore[misc]
+    """numba's own goes by the sources' path, which a frozen program lacks, or changes at every start."""
+
+    @classmethod
+    def from_function(cls, function: Callable[..., Any], file: str) -> Self:
+        return cls(function, file)
+
+    def get_cache_path(self) -> str:
+        return str(_cache_folder())
+
+    def get_source_stamp(self) -> str:
+        return _cache_folder().name
 
 
 def compile_lock() -> FileLock:
@@ -36,9 +51,9 @@ def _compiler(*, cached: bool = False, **options: Any) -> Callable[[Function], F
         # Without numba's runtime a kernel can't allocate or raise, and threads share no reference counts.
         compiled = numba.njit(function, nogil=True, error_model="numpy", _nrt=False, **options)
         if cached:
-            usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
+            usual, numba.config.CACHE_LOCATOR_CLASSES = numba.config.CACHE_LOCATOR_CLASSES, f"{__name__}.CacheLocator"
             compiled.enable_caching()
-            numba.config.CACHE_DIR = usual
+            numba.config.CACHE_LOCATOR_CLASSES = usual
         return cast(Function, compiled)
 
     return decorate
