@@ -25,8 +25,8 @@ def problem():
         return "Swarmgate runs on Linux and macOS, not on " + system + ". On Windows, run it inside WSL2."
     elif machine not in ("x86_64", "aarch64"):
         return "Swarmgate needs a 64-bit x86 or ARM system, not " + machine + ". On ARM, install a 64-bit Linux."
-    elif platform.libc_ver()[0] != "glibc" or version(platform.libc_ver()[1]) < (2, 28):
-        return "Swarmgate needs glibc 2.28 or later, which Alpine lacks. Use Debian 10, Ubuntu 20.04 or newer."
+    elif platform.libc_ver()[0] != "glibc" or version(platform.libc_ver()[1]) < (2, 31):
+        return "Swarmgate needs glibc 2.31 or later, which Alpine lacks. Use Debian 11, Ubuntu 20.04 or newer."
     if importlib.util.find_spec("ensurepip") is None:
         return "This Python can't make virtual environments. On Debian or Ubuntu: sudo apt install python3-venv"
     return None
