@@ -1,0 +1,58 @@
+# A whole swarm on one Docker host. From the repository's root:
+#   SWARMGATE_API_KEY=... docker compose -f deploy/compose.yaml up --build
+name: swarmgate
+
+x-node: &node
+  build:
+    context: ..
+    dockerfile: deploy/Dockerfile
+    args:
+      TORCH: ${TORCH:-cpu}
+  init: true
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  volumes: ["data:/data"] # The invite, and one copy of the weights and the compiled kernels.
+
+x-member: &member
+  <<: *node
+  depends_on:
+    bootstrap:
+      condition: service_healthy
+
+services:
+  bootstrap:
+    <<: *node
+    # The invite holds the service's name, since a container's address changes.
+    command: [bootstrap, --new-swarm, --announce, /dns4/bootstrap/tcp/31337, --invite-file, /data/invite]
+    environment:
+      SWARMGATE_PORT: "31337"
+
+  server:
+    <<: *member
+    command: [serve]
+    environment:
+      SWARMGATE_JOIN: /data/invite
+      SWARMGATE_PORT: "31337"
+      SWARMGATE_MODEL: ${SWARMGATE_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+      SWARMGATE_MEMORY:
+      SWARMGATE_NUM_BLOCKS:
+      SWARMGATE_QUANT:
+      HF_TOKEN:
+    deploy:
+      replicas: 2
+    stop_grace_period: 45s # A server drains for 30 s.
+
+  gateway:
+    <<: *member
+    entrypoint: [gunicorn, -c, /opt/swarmgate/deploy/gunicorn.conf.py, "gateway.app:create_app()"]
+    command: []
+    environment:
+      SWARMGATE_JOIN: /data/invite
+      SWARMGATE_API_KEY: ${SWARMGATE_API_KEY:?choose a key for the API, such as the output of openssl rand -hex 24}
+      HF_TOKEN:
+    ports: ["${PUBLISH:-127.0.0.1:8000}:8000"]
+    stop_grace_period: 130s
+
+volumes:
+  data:
