@@ -1,43 +1,87 @@
 # make run [MODEL=owner/name] [PORT=8000]    start three block servers and a gateway
 # make test                                  run the tests
 # make lint                                  run ruff, mypy and import-linter
+# make binary                                build dist/swarmgate/, which needs no Python
 # make cuda-check                            on a GPU: compare with transformers, and time both
 # make install                               build .venv, as the others do when they need it
+#
+# With CPU=1, a new .venv gets torch's CPU build, which on Linux is several GB smaller.
+# docs/platforms.md explains the slow checks: deploy-check, install-check, binary-check, script-check, arm64-check,
+# macos-check and python313-check.
 
 # The first Python that is new enough, else python3, so that the check can say what is wrong with it.
 PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python3.14; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && exit; done; echo python3)
-BIN := .venv/bin
+VENV := .venv
+BIN := $(VENV)/bin
 # These would otherwise try to build from source where no wheel fits, and fail slowly.
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --only-binary hivemind,llvmlite,numba,scipy,torch
+WHEELS := hivemind,llguidance,llvmlite,numba,scipy,torch
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --only-binary $(WHEELS)
+CPU_INDEX := https://download.pytorch.org/whl/cpu
+PYTHON313 := python3.13
+VENV313 := build/python313
 
-.PHONY: run test lint install cuda-check
+.PHONY: run test lint binary install cuda-check
+.PHONY: deploy-check install-check binary-check script-check arm64-check macos-check python313-check
 
-run: .venv/installed
+run: $(VENV)/installed
 	@exec $(BIN)/swarmgate up $${MODEL:+"$$MODEL"} $${PORT:+--port "$$PORT"}
 
-test: .venv/installed-dev
+test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-lint: .venv/installed-dev
+lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-cuda-check: .venv/installed-dev
+binary: $(VENV)/installed-binary
+	$(BIN)/python -m PyInstaller --noconfirm --workpath build/pyinstaller deploy/swarmgate.spec
+
+install: $(VENV)/installed
+
+cuda-check: $(VENV)/installed-dev
 	$(BIN)/python -m pytest tests/test_parity.py -k on_cuda
 	$(BIN)/python benchmarks/device.py
 
-install: .venv/installed
+deploy-check: $(VENV)/installed-dev
+	$(BIN)/python -m pytest checks/test_linters.py tests/test_deploy.py
 
-.venv/installed: pyproject.toml constraints.txt
+install-check: $(VENV)/installed-dev
+	$(BIN)/python -m pytest checks/test_installs.py
+
+binary-check: $(VENV)/installed-dev binary
+	$(BIN)/python -m pytest checks/test_frozen.py -k binary
+
+script-check: $(VENV)/installed-dev
+	$(BIN)/python -m pytest checks/test_frozen.py -k script
+
+arm64-check: $(VENV)/installed-checks
+	scripts/emulate_arm64.sh build/arm64 $(BIN)/python
+	build/arm64/bin/python -m pytest --timeout 3600 tests/test_kernels.py checks/test_arm64.py
+
+# Wheels only, but for three of hivemind's dependencies, which are plain Python.
+macos-check: $(VENV)/installed-checks
+	for version in 3.11 3.13; do \
+		MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/python -m uv pip compile pyproject.toml --constraint constraints.txt \
+			--python-platform aarch64-apple-darwin --python-version $$version --no-python-downloads \
+			--only-binary :all: --no-binary prefetch-generator,python-baseconv,varint >/dev/null || exit; \
+	done
+
+python313-check:
+	$(MAKE) test PYTHON=$(PYTHON313) VENV=$(VENV313)
+
+$(VENV)/installed: pyproject.toml constraints.txt
 	@command -v "$(PYTHON)" >/dev/null || { echo "$(PYTHON) was not found. Install Python 3.11 or later." >&2; exit 1; }
 	@"$(PYTHON)" scripts/check_platform.py
-	test -x $(BIN)/pip || "$(PYTHON)" -m venv .venv
+	test -x $(BIN)/pip || "$(PYTHON)" -m venv $(VENV)
+ifeq ($(CPU),1)
+	$(INSTALL) --index-url $(CPU_INDEX) --no-deps torch
+endif
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/installed-dev: .venv/installed
-	$(INSTALL) --editable '.[dev]'
+$(VENV)/installed-%: $(VENV)/installed
+	$(INSTALL) --editable '.[$*]'
 	@touch $@

@@ -33,7 +33,8 @@ async def keep_running(settings: ServerSettings, sharers: int, progress: Progres
 async def _run(settings: ServerSettings, sharers: int, progress: Progress) -> int:
     pipe = asyncio.subprocess.PIPE
     # -P keeps the current folder's modules from shadowing ours. A session of its own keeps Ctrl-C for the parent.
-    command = (sys.executable, "-P", "-m", "swarmgate", ARGUMENT)
+    module = () if getattr(sys, "frozen", False) else ("-P", "-m", "swarmgate")
+    command = (sys.executable, *module, ARGUMENT)
     process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, start_new_session=True)
     assert process.stdin is not None
     assert process.stdout is not None
