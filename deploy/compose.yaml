@@ -52,7 +52,7 @@ services:
       SWARMGATE_API_KEY: ${SWARMGATE_API_KEY:?choose a key for the API, such as the output of openssl rand -hex 24}
       HF_TOKEN:
     ports: ["${PUBLISH:-127.0.0.1:8000}:8000"]
-    stop_grace_period: 130s
+    stop_grace_period: 75s # Replies get 60 s to finish.
 
 volumes:
   data:
