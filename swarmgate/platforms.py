@@ -32,8 +32,8 @@ def platform_problem() -> str:
             return "PyTorch needs macOS 14 or later. Upgrade macOS, or use Linux in Docker."
     elif machine not in ("x86_64", "aarch64"):
         return "Swarmgate needs a 64-bit x86 or ARM system, not " + machine + ". On ARM, install a 64-bit Linux."
-    elif libc != "glibc" or _version(libc_version) < (2, 28):
-        return "Swarmgate needs glibc 2.28 or later, which Alpine lacks. Use Debian 10, Ubuntu 20.04 or newer."
+    elif libc != "glibc" or _version(libc_version) < (2, 31):
+        return "Swarmgate needs glibc 2.31 or later, which Alpine lacks. Use Debian 11, Ubuntu 20.04 or newer."
     return ""
 
 
