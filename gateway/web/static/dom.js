@@ -2,12 +2,12 @@
 
 export const byId = (id) => document.getElementById(id);
 
-/** `kind` is a tag and its classes, as in "p.muted". Children that are null or false are left out. */
+/** `kind` is a tag and its classes, as in "p.muted". Children that are false or missing are left out. */
 export function element(kind, ...children) {
   const [tag, ...classes] = kind.split(".");
   const made = document.createElement(tag);
   made.classList.add(...classes);
-  made.append(...children.flat().filter((child) => child !== null && child !== false));
+  made.append(...children.flat().filter((child) => (child ?? false) !== false));
   return made;
 }
 

@@ -44,6 +44,7 @@ function showSwarm(models) {
 }
 
 function showProblem(message) {
+  listedFor = null; // It may come back with other aliases.
   setHealth("bad", "Out of touch");
   setProblem(`${message} Trying again.`);
 }

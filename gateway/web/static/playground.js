@@ -28,7 +28,12 @@ let running = null;
 export function offerModels(offered) {
   const chosen = picker.value;
   models = offered;
-  picker.replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
+  // Names go without their owners, to fit a phone, unless two would then be the same.
+  const short = models.map(({ id }) => id.split("/").at(-1));
+  const distinct = new Set(short).size === short.length;
+  picker.replaceChildren(
+    ...models.map(({ id }, at) => new Option(distinct ? short[at] : id, id, false, id === chosen)),
+  );
   showMode();
 }
 

@@ -4,6 +4,7 @@ import { count, element, number, styled, titled } from "./dom.js";
 
 const COLOURS = 6;
 const MOST_ROUTES = 3;
+const LABEL_SHARE = 1 / 8; // Of a track. A narrower bar has no room for its numbers.
 const WORKING = ["serving", "moving", "draining"];
 const PARTS = ["network", "queue", "compute"];
 
@@ -27,7 +28,11 @@ export function swarmCards(models) {
 function modelCard(model) {
   const cut = model.id.lastIndexOf("/") + 1;
   const colours = new Map(model.servers.map(({ peer }, index) => [peer, `var(--server-${index % COLOURS})`]));
-  const [mood, state] = !model.complete ? [".bad", "Incomplete"] : model.offered ? [".good", "Ready"] : ["", "Not offered"];
+  const [mood, state] = !model.complete
+    ? [".bad", "Incomplete"]
+    : model.offered
+      ? [".good", "Ready"]
+      : ["", "Not offered"];
   return element(
     "section.card.model",
     element(
@@ -58,22 +63,30 @@ function figures(model) {
 
 function notices(model) {
   const cure = element("code", `swarmgate serve MODEL --join INVITE --blocks ${model.missing[0]}`);
-  const unoffered = "This gateway has not loaded the model. If it is served from a folder, give the gateway --model FOLDER.";
+  const unoffered =
+    "This gateway has not loaded the model. If it is served from a folder, give the gateway --model FOLDER.";
   return [
-    !model.complete && element("p.notice", element("b", `No server holds blocks ${model.missing.join(", ")}.`), " Start one: ", cure),
+    !model.complete &&
+      element("p.notice", element("b", `No server holds blocks ${model.missing.join(", ")}.`), " Start one: ", cure),
     !model.offered && element("p.notice.mild", unoffered),
-    ...model.servers.map(({ peer, problem }) => problem && element("p.notice", shortName(peer), " does not match the rest. ", problem)),
+    ...model.servers.map(
+      ({ peer, problem }) => problem && element("p.notice", shortName(peer), " does not match the rest. ", problem),
+    ),
   ];
 }
 
-/** Places an element over the blocks "A:B" of its track. */
-function over(blocks, target) {
+/** "A:B" as a start and a length. */
+function extent(blocks) {
   const [start, end] = blocks.split(":").map(Number);
-  return styled(target, { start, length: end - start });
+  return { start, length: end - start };
 }
 
 function blockMap(model, colours) {
-  const gaps = (labelled) => model.missing.map((blocks) => over(blocks, element("span.gap", labelled && blocks)));
+  const bar = (kind, blocks, labelled) => {
+    const fits = extent(blocks).length / model.blocks >= LABEL_SHARE;
+    return titled(styled(element(kind, labelled && fits && blocks), extent(blocks)), `Blocks ${blocks}`);
+  };
+  const gaps = (labelled) => model.missing.map((blocks) => bar("span.gap", blocks, labelled));
   const cells = model.coverage.map((holders, block) =>
     titled(element(`span.cell.held-${Math.min(holders, 2)}`), `Block ${block}: ${count(holders, "server")}`),
   );
@@ -87,8 +100,13 @@ function blockMap(model, colours) {
     element("div.row", element("div.label", "Coverage"), element("div.track.cells", cells)),
     model.servers.map((server) => {
       const works = WORKING.includes(server.state);
-      const span = over(server.blocks, element(works ? "span.span" : "span.span.absent", server.blocks));
-      const row = element("div.row.server", serverLabel(server), element("div.track", gaps(), span), serverSpeed(server));
+      const span = bar(works ? "span.span" : "span.span.absent", server.blocks, true);
+      const row = element(
+        "div.row.server",
+        serverLabel(server),
+        element("div.track", gaps(false), span),
+        serverSpeed(server),
+      );
       return styled(row, { colour: colours.get(server.peer) });
     }),
     !model.complete && element("div.row.missing", element("div.label", "Missing"), element("div.track", gaps(true))),
@@ -97,15 +115,19 @@ function blockMap(model, colours) {
 }
 
 function serverLabel({ peer, state, precision, relayed }) {
-  const note = state === "serving" ? element("small", precision, relayed && ", relayed") : element("small.state", state);
+  const note =
+    state === "serving" ? element("small", precision, relayed && ", relayed") : element("small.state", state);
   return element("div.label", shortName(peer), note);
 }
 
 function serverSpeed({ block_tokens_per_second: speed, blocks, load }) {
-  const [start, end] = blocks.split(":").map(Number);
+  const rate = speed / extent(blocks).length;
   return element(
     "div.value",
-    titled(element("span", speed ? `${number(speed / (end - start))} tok/s` : "–"), "Through its own blocks, for one stream"),
+    titled(
+      element("span", speed ? `${number(rate, rate < 10 ? 1 : 0)} tok/s` : "–"),
+      "Through its own blocks, for one stream",
+    ),
     load && element("small", load.sessions ? count(load.sessions, "session") : "idle"),
   );
 }
@@ -113,7 +135,9 @@ function serverSpeed({ block_tokens_per_second: speed, blocks, load }) {
 function routes(model, colours) {
   const shown = model.routes.toSorted((a, b) => lapTime(a) - lapTime(b)).slice(0, MOST_ROUTES);
   const others = model.routes.length - shown.length;
-  const empty = model.complete ? "Send a message to see where its time goes." : "There is no route until every block is held.";
+  const empty = model.complete
+    ? "Send a message to see where its time goes."
+    : "There is no route until every block is held.";
   return [
     heading("Time by hop", shown.length ? { network: "Network", queue: "Queue", compute: "Compute" } : {}),
     !shown.length && element("p.muted", empty),
@@ -135,8 +159,15 @@ function waterfall(route, colours) {
     const row = element(
       "div.row.hop",
       element("div.label", shortName(hop.peer), element("small", `blocks ${hop.blocks}`)),
-      element("div.track", PARTS.map((part) => bar(part, hop[`${part}_ms`]))),
-      element("div.value", element("span", milliseconds(hopTime(hop))), element("small", `${milliseconds(hop.network_ms)} link`)),
+      element(
+        "div.track",
+        PARTS.map((part) => bar(part, hop[`${part}_ms`])),
+      ),
+      element(
+        "div.value",
+        element("span", milliseconds(hopTime(hop))),
+        element("small", `${milliseconds(hop.network_ms)} link`),
+      ),
     );
     return styled(row, { colour: colours.get(hop.peer) });
   });
