@@ -1,24 +1,114 @@
-"""The ASGI application."""
+"""The gateway as an application for gunicorn: `gateway.app:create_app()`.
 
-from fastapi import FastAPI
-from starlette.exceptions import HTTPException
+Making it starts nothing and imports nothing heavy, so it is safe before a fork. The daemon, the threads and the
+models come with the lifespan, behind a server that already answers.
+"""
 
-from gateway.access import CheckKeys
-from gateway.catalog import Catalog
-from gateway.errors import ApiError, error_response
-from gateway.origin import RefuseForeignOrigins
-from gateway.routes import chat, completions, editors, embeddings, infill, responses, status, tokens
+import asyncio
+import contextlib
+import importlib
+import logging
+import signal
+from typing import TYPE_CHECKING
+
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gateway.door import behind_door
+from gateway.errors import ApiError
+from gateway.reloading import latest_settings
 from swarm_core.errors import SwarmgateError
+from swarm_core.logs import start_logging
+from swarm_core.process import prepare_process
+from swarm_core.progress import unreported
+from swarm_core.tasks import first_to_end
+
+if TYPE_CHECKING:
+    from gateway.catalog import Catalog
+
+log = logging.getLogger(__name__)
+
+WARM_UP_S = 60  # For so long after a worker's start, requests wait for its model. So a reload refuses none.
 
 
-def build_app(catalog: Catalog) -> FastAPI:
-    # No generated docs: their page loads scripts from elsewhere.
-    app = FastAPI(title="Swarmgate", openapi_url=None)
-    app.state.catalog = catalog
-    for dialect in (chat, completions, responses, embeddings, editors, infill, tokens, status):
-        app.include_router(dialect.router)
-    for kind in (ApiError, SwarmgateError, HTTPException, Exception):
-        app.add_exception_handler(kind, error_response)
-    app.add_middleware(CheckKeys, settings=catalog.settings)
-    app.add_middleware(RefuseForeignOrigins)
-    return app
+def create_app() -> "Gateway":
+    """Its settings are the SWARMGATE_* variables and `.env`."""
+    prepare_process()
+    return Gateway()
+
+
+class Gateway:
+    def __init__(self) -> None:
+        self.settings = latest_settings()
+        self.failed = self.was_ready = False
+        self._catalog: Catalog | None = None
+        self._api: ASGIApp | None = None
+        self._joined, self._warm = asyncio.Event(), asyncio.Event()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._live(receive, send)
+        elif scope["type"] == "http":
+            await self._door(scope, receive, send)
+
+    def cut_short(self) -> None:
+        """End the requests that are under way, each with an error."""
+        self._stop_holding()
+        if self._catalog:
+            self._catalog.stop()
+
+    async def _live(self, receive: Receive, send: Send) -> None:
+        await receive()
+        self.settings = latest_settings()  # With --preload, this object is older than the last reload.
+        start_logging(self.settings)
+        self._door = behind_door(self._answer, self.settings)
+        asyncio.get_running_loop().call_later(WARM_UP_S, self._stop_holding)
+        running = asyncio.create_task(self._run_or_stop_server())
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        running.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await running
+        await send({"type": "lifespan.shutdown.complete"})
+
+    async def _run_or_stop_server(self) -> None:
+        try:
+            await self._run()
+        except Exception as error:
+            log.error("The gateway can't go on. %s", error, exc_info=not isinstance(error, SwarmgateError))
+            self.failed = True
+            self._stop_holding()
+            signal.raise_signal(signal.SIGTERM)  # Once a lifespan has started, ASGI gives it no way to end.
+
+    async def _run(self) -> None:
+        # On a thread, since it can take longer than gunicorn waits for a worker's heartbeat.
+        await asyncio.to_thread(importlib.import_module, "gateway.main")
+        from gateway.api import build_api
+        from gateway.main import join_as_gateway, until_healthy
+
+        async def warm_up(catalog: "Catalog") -> None:
+            log.info("Ready: %s", (await until_healthy(catalog)).id)
+            self.was_ready = True
+            self._warm.set()
+            await asyncio.Event().wait()
+
+        async with join_as_gateway(self.settings, unreported) as (node, self._catalog):
+            self._api = build_api(self._catalog)
+            self._joined.set()
+            await first_to_end(self._catalog.run(), node.keep_joined(), warm_up(self._catalog))
+
+    def _stop_holding(self) -> None:
+        self._joined.set()
+        self._warm.set()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        if path not in ("/health", "/livez"):
+            await (self._warm if scope["method"] == "POST" or path.startswith("/v1/") else self._joined).wait()
+        error = ApiError(503, "model_unavailable", "The gateway is starting or stopping. Try again shortly.")
+        if self._api:
+            await self._api(scope, receive, send)
+        elif path == "/livez":
+            await JSONResponse({"status": "alive"})(scope, receive, send)
+        else:
+            await JSONResponse({"status": "unavailable", **error.body()}, error.status)(scope, receive, send)

@@ -7,7 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+import torch
+
 from gateway.drafts import Drafts
+from gateway.meter import Meter
 from gateway.model import Model
 from gateway.names import Names
 from gateway.settings import HttpSettings
@@ -40,9 +43,11 @@ class Offer(NamedTuple):
     ring: Ring
     engine: Engine
     pool: Pool
+    meter: Meter
 
     def describe(self) -> dict[str, Any]:
         return {
+            "chat": self.model.template is not None,
             "requests": {"running": len(self.engine.admission.running), "waiting": len(self.engine.admission.waiting)},
             "computed": dict(self.engine.laps.counts),
             "routes": self.ring.describe_routes(),
@@ -90,6 +95,7 @@ class Catalog:
         return swarm | {"gateway": {"peer": self._node.id, "tasks": len(asyncio.all_tasks())}}
 
     async def run(self) -> NoReturn:
+        torch.set_num_threads(1)  # The head has its own threads, and torch's would spin beside them.
         try:
             async with asyncio.TaskGroup() as tasks:
                 names = [checkpoint.name for checkpoint in self._chosen]
@@ -100,8 +106,12 @@ class Catalog:
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
-            for offer in self.offers.values():
-                offer.engine.stop()
+            self.stop()
+
+    def stop(self) -> None:
+        """End every request with an error."""
+        for offer in self.offers.values():
+            offer.engine.stop()
 
     def _take_in(self, tasks: asyncio.TaskGroup, directory: Servers) -> None:
         self._directory = directory
@@ -151,8 +161,9 @@ class Catalog:
             self._memory_left -= needed
             ring = Ring(self._node, fingerprint, checkpoint.block_count, model.ends.width, self.settings.wire_dtype)
             engine = Engine(name, model.ends, ring, self._thread, self._limits, drafting)
-            self.offers[name] = Offer(model, ring, engine, Pool(self._pool_limits))
-            tasks.create_task(self.offers[name].engine.run())
+            self.offers[name] = Offer(model, ring, engine, Pool(self._pool_limits), Meter(name, engine, ring))
+            tasks.create_task(engine.run())
+            tasks.create_task(self.offers[name].meter.run())
 
     def _drafting(self, model: Model, model_bytes: int) -> Drafting | None:
         if (draft := self._drafts.for_model(model)) is None:

@@ -5,32 +5,62 @@ import contextlib
 import json
 import shlex
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
 
-import torch
 import uvicorn
 
-from gateway.app import build_app
+from gateway.api import build_api
 from gateway.catalog import Catalog
+from gateway.door import behind_door
+from gateway.http_server import HttpServer, server_options
+from gateway.model import Model
+from gateway.settings import GatewaySettings
+from swarm_core.net.invite import read_invite
+from swarm_core.net.node import Node, join_swarm
+from swarm_core.progress import Progress
+from swarm_core.routing.directory import read_directory
+from swarm_core.routing.revisions import open_as_in_swarm
 from swarm_core.tasks import first_to_end
 
-MAX_CONNECTIONS = 1024
+
+@contextlib.asynccontextmanager
+async def join_as_gateway(settings: GatewaySettings, progress: Progress) -> AsyncIterator[tuple[Node, Catalog]]:
+    async with join_swarm(read_invite(settings.join), None) as node:
+        servers = await read_directory(node)
+        chosen = [await open_as_in_swarm(servers, model) for model in settings.model]
+        yield node, Catalog(node, chosen, settings, settings.memory, progress)
 
 
-async def run_gateway(catalog: Catalog, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
-    """Runs until it is cancelled. `on_ready` is given some lines for the operator once a model can be served."""
-    torch.set_num_threads(1)  # The head has its own threads, and torch's would spin beside them.
-    config = uvicorn.Config(
-        build_app(catalog), lifespan="off", log_config=None, access_log=False, limit_concurrency=MAX_CONNECTIONS
-    )
+async def run_gateway(
+    catalog: Catalog, listener: socket.socket, on_ready: Callable[[str], None], *needed: Coroutine[Any, Any, None]
+) -> None:
+    """Runs until it is cancelled. Replies then get time to finish, unless it is cancelled again.
+
+    `on_ready` is given some lines for the operator once a model can be served. What is `needed` runs to the very end.
+    """
+    settings = catalog.settings
+    config = uvicorn.Config(behind_door(build_api(catalog), settings), lifespan="off", **server_options(settings))
+    server = HttpServer(config, settings.drain_timeout, catalog.stop)
 
     async def greet() -> None:
-        while not catalog.healthy:  # noqa: ASYNC110 - health is derived from several things
-            await asyncio.sleep(0.05)
-        on_ready(_greeting(catalog, http_url(listener)))
+        on_ready(_greeting(await until_healthy(catalog), http_url(listener), bool(settings.api_key)))
         await asyncio.Event().wait()
 
-    await first_to_end(catalog.run(), _HttpServer(config).serve([listener]), greet())
+    running = asyncio.create_task(first_to_end(catalog.run(), server.serve([listener]), greet(), *needed))
+    try:
+        await asyncio.shield(running)
+    except asyncio.CancelledError:
+        server.should_exit = True
+        await running
+        raise
+
+
+async def until_healthy(catalog: Catalog) -> Model:
+    """The first model that can be served."""
+    while not catalog.healthy:  # noqa: ASYNC110 - health is derived from several things
+        await asyncio.sleep(0.05)
+    return next(offer.model for offer in catalog.offers.values() if not offer.engine.missing_blocks)
 
 
 def http_url(listener: socket.socket) -> str:
@@ -39,8 +69,7 @@ def http_url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _greeting(catalog: Catalog, url: str) -> str:
-    model = next(offer.model for offer in catalog.offers.values() if not offer.engine.missing_blocks)
+def _greeting(model: Model, url: str, needs_key: bool) -> str:
     if model.template:
         route, question = "chat/completions", {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
         body = json.dumps({"model": model.id, **question, "temperature": 0.2, "max_tokens": 100})
@@ -49,12 +78,5 @@ def _greeting(catalog: Catalog, url: str) -> str:
             "completions",
             json.dumps({"model": model.id, "prompt": "The sky is blue because", "max_tokens": 40}),
         )
-    key = ' -H "Authorization: Bearer $KEY"' if catalog.settings.api_key else ""
+    key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
     return f"Ready: {model.id} at {url}/v1\n\n  curl {shlex.quote(f'{url}/v1/{route}')}{key} -d {shlex.quote(body)}\n"
-
-
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """The command handles signals, since it has more to stop than HTTP."""
-        yield

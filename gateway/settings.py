@@ -8,14 +8,14 @@ from pydantic import ByteSize, Field, ValidationInfo, field_validator, model_val
 
 from gateway.editing.formats import FormatName
 from gateway.prompts.template_file import read_template
-from swarm_core.settings import CommaSeparated, ComputeSettings, JoinSettings, Port, Wire
+from swarm_core.settings import CommaSeparated, ComputeSettings, JoinSettings, LogSettings, Port, Wire
 
 
-class HttpSettings(ComputeSettings):
+class HttpSettings(LogSettings, ComputeSettings):
     """What `up` shares with `gateway`."""
 
     host: str = Field("127.0.0.1", min_length=1)
-    """Address for HTTP (default: 127.0.0.1). Without --api-key, whoever can reach it can use the models."""
+    """Address for HTTP (default: 127.0.0.1). Other machines are served only with --api-key or --allow-anonymous."""
 
     port: Port = 8000
     """Port for HTTP, or 0 for a free one (default: 8000)."""
@@ -25,6 +25,24 @@ class HttpSettings(ComputeSettings):
 
     copilot_key: CommaSeparated = Field([], repr=False)
     """Let Copilot in at /copilot/KEY, for code completion only. May be repeated."""
+
+    allow_anonymous: bool = False
+    """With no --api-key, serve whoever can reach the port, and not only this machine."""
+
+    key_concurrency: int | None = Field(None, ge=1)
+    """How many requests each key may have under way (default: no limit)."""
+
+    key_rate: int | None = Field(None, ge=1, le=1_000_000)
+    """How many requests each key may make in any minute (default: no limit)."""
+
+    cors_origin: CommaSeparated = []
+    """A site whose pages may call the API, such as https://chat.example.com, or * for all. May be repeated."""
+
+    send_timeout: float = Field(30, gt=0, le=86400)
+    """Seconds after which a client that has stopped reading is dropped (default: 30)."""
+
+    drain_timeout: float = Field(60, ge=0, le=86400)
+    """Seconds that replies get to finish when the gateway stops or reloads (default: 60)."""
 
     max_queue: int = Field(256, ge=0)
     """How many requests may wait for room, for each model (default: 256)."""
@@ -95,6 +113,20 @@ class HttpSettings(ComputeSettings):
         if not all(re.fullmatch(r"[\w.~-]{16,}" if in_url else r"[!-~]+", key, re.ASCII) for key in keys):
             raise ValueError("use 16 or more letters and digits" if in_url else "use ASCII, without spaces")
         return keys
+
+    @field_validator("cors_origin")
+    @classmethod
+    def _spell_as_browsers_do(cls, given: list[str]) -> list[str]:
+        origins = [re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", one.lower().rstrip("/")) for one in given]
+        if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", one, re.ASCII) for one in origins):
+            raise ValueError("write each as SCHEME://HOST or SCHEME://HOST:PORT, without a path, or give *")
+        return origins
+
+    @model_validator(mode="after")
+    def _check_access(self) -> Self:
+        if self.api_key and self.allow_anonymous:
+            raise ValueError("Give --api-key (SWARMGATE_API_KEY) or --allow-anonymous, not both")
+        return self
 
     @model_validator(mode="after")
     def _check_speculation(self) -> Self:

@@ -1,10 +1,12 @@
 """How settings are read: a flag wins over a SWARMGATE_* variable, which wins over `.env`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, IPvAnyAddress, model_validator
+from pydantic import BeforeValidator, Field, IPvAnyAddress, ValidationError, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from swarm_core.errors import SwarmgateError
 
 
 def split_commas(value: Any) -> Any:
@@ -34,6 +36,43 @@ class Settings(BaseSettings):
     )
 
 
+Chosen = TypeVar("Chosen", bound=Settings)
+
+
+def read_settings(kind: type[Chosen], flags: dict[str, Any] | None = None) -> Chosen:
+    """`flags` is None where there is no command line. An error never repeats a value, which may be secret."""
+    try:
+        return kind(**flags or {})
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    problem = error["msg"].removeprefix("Value error, ")
+    if not error["loc"]:
+        raise SwarmgateError(f"{problem}.")
+    name = str(error["loc"][0])
+    if name not in kind.model_fields:  # A variable's own name.
+        raise SwarmgateError(f"Bad {name.upper()}: {problem}.")
+    variable, meaning = f"SWARMGATE_{name.upper()}", kind.model_fields[name].description
+    flag = variable if flags is None else flag_of(kind, name)
+    if error["type"] == "missing":
+        raise SwarmgateError(f"{flag} is required: {meaning}")
+    raise SwarmgateError(f"Bad {flag if name in (flags or {}) else variable}: {problem}.\n{flag}: {meaning}")
+
+
+def flag_of(kind: type[Settings], name: str) -> str:
+    """As it is on a command line, where a single model needs no flag."""
+    if name == "model" and kind.model_fields[name].annotation is str:
+        return name.upper()
+    return "--" + name.removeprefix("as_").replace("_", "-")
+
+
+class LogSettings(Settings):
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = "info"
+    """debug, info, warning or error (default: info)."""
+
+    log_format: Literal["text", "json"] = "text"
+    """text, or json for an object on each line (default: text)."""
+
+
 class HomeSettings(Settings):
     home: Path = Path("~/.swarmgate")
 
@@ -51,7 +90,7 @@ class JoinSettings(Settings):
     """The swarm's invite, or a file that holds it."""
 
 
-class NodeSettings(Settings):
+class NodeSettings(LogSettings):
     """For a node that others connect to."""
 
     new_swarm: bool = False

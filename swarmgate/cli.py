@@ -5,7 +5,7 @@ torch and hivemind take seconds to import, so commands import them only once the
 
 import argparse
 import asyncio
-import gc
+import contextlib
 import logging
 import os
 import signal
@@ -19,11 +19,15 @@ import uvloop
 from gateway.settings import GatewaySettings
 from server.settings import ServerSettings
 from swarm_core.errors import SwarmgateError
-from swarm_core.machine import raise_open_file_limit
-from swarm_core.settings import NodeSettings, Settings
+from swarm_core.logs import logs_json, start_logging
+from swarm_core.process import exit_at_once, prepare_process
+from swarm_core.settings import LogSettings, NodeSettings, Settings, read_settings
 from swarmgate import commands, members
-from swarmgate.flags import add_flags, read_settings
+from swarmgate.doctor import DoctorSettings
+from swarmgate.flags import add_flags
 from swarmgate.settings import PlanSettings, StatusSettings, UpSettings
+
+log = logging.getLogger(__name__)
 
 Command = Callable[[Any], Coroutine[Any, Any, None]]
 COMMANDS: dict[str, tuple[type[Settings], Command, str]] = {
@@ -33,13 +37,11 @@ COMMANDS: dict[str, tuple[type[Settings], Command, str]] = {
     "bootstrap": (NodeSettings, commands.bootstrap, "run a meeting point and relay that holds no blocks"),
     "plan": (PlanSettings, commands.plan, "say whether a model fits some machines, without downloading it"),
     "status": (StatusSettings, commands.status, "show a swarm's models, coverage and servers"),
-}
-ENVIRONMENT = {
-    "OMP_WAIT_POLICY": "PASSIVE",  # Idle threads leave their cores to the next server on this host.
-    "OPENBLAS_NUM_THREADS": "1",  # numpy multiplies nothing here.
-    "TRANSFORMERS_VERBOSITY": "error",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "HIVEMIND_LOGLEVEL": "ERROR",
+    "doctor": (
+        DoctorSettings,
+        commands.doctor,
+        "check this machine and its way to a swarm, with a cure for each fault",
+    ),
 }
 
 
@@ -49,13 +51,13 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main() -> NoReturn:
-    for name, value in ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-    raise_open_file_limit()
-    gc.set_threshold(50_000)  # At the default, collections take a sixth of the time that the imports do.
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    prepare_process()
     try:
-        work = members.run_member() if sys.argv[1:] == [members.ARGUMENT] else _parse()
+        if sys.argv[1:] == [members.ARGUMENT]:
+            start_logging(read_settings(LogSettings))
+            work = members.run_member()
+        else:
+            work = _parse()
         uvloop.run(_until_stopped(work))
     except SwarmgateError as error:
         _exit(1, error)
@@ -75,28 +77,31 @@ def _parse() -> Coroutine[Any, Any, None]:
         )
     flags = vars(parser.parse_args(sys.argv[1:] or ["--help"]))
     kind, command, _ = COMMANDS[flags.pop("command")]
-    return command(read_settings(kind, flags))
+    settings = read_settings(kind, flags)
+    logs = settings if isinstance(settings, LogSettings) else LogSettings.model_construct()
+    start_logging(logs)
+    # For the servers that `up` starts.
+    os.environ.update(SWARMGATE_LOG_LEVEL=logs.log_level, SWARMGATE_LOG_FORMAT=logs.log_format)
+    return command(settings)
 
 
 async def _until_stopped(work: Coroutine[Any, Any, None]) -> NoReturn:
     task = asyncio.create_task(work)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup must keep working.
-            # The first signal starts a server's drain, and a second cuts it short.
+            # The first signal starts a drain, and a second cuts it short.
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     await asyncio.wait([task])
     error = None if task.cancelled() else task.exception()
     if error and not isinstance(error, SwarmgateError):
-        logging.getLogger(__name__).error("Swarmgate failed", exc_info=error)
+        log.error("Swarmgate failed", exc_info=error)
     _exit(1 if error else 0, error)
 
 
 def _exit(status: int, error: BaseException | None = None) -> NoReturn:
-    """At once. A thread may be deep in a download or a compilation, and nothing of it needs finishing."""
-    try:
-        if isinstance(error, SwarmgateError):
+    if isinstance(error, SwarmgateError) and logs_json():
+        log.error("%s", error)
+    elif isinstance(error, SwarmgateError):
+        with contextlib.suppress(OSError):
             print(f"swarmgate: {error}", file=sys.stderr)
-        sys.stdout.flush()
-        sys.stderr.flush()
-    finally:
-        os._exit(status)
+    exit_at_once(status)

@@ -1,12 +1,16 @@
 """Show start-up progress: bars on a terminal, a few plain lines anywhere else."""
 
+import logging
 from types import TracebackType
 from typing import Self
 
 from rich import progress as bars
 from rich.console import Console
 
+from swarm_core.logs import logs_json, say
 from swarm_core.progress import Progress
+
+log = logging.getLogger(__name__)
 
 
 class Display:
@@ -18,7 +22,7 @@ class Display:
             bars.TextColumn("{task.fields[amount]}"),
             console=self._console,
             transient=True,
-            disable=not self._console.is_terminal,
+            disable=logs_json() or not self._console.is_terminal,
         )
 
     def __enter__(self) -> Self:
@@ -44,13 +48,13 @@ class Display:
                 )
             elif printed != (stage, quarter):
                 printed = (stage, quarter)
-                self._console.print(f"{label}: {stage} {amount}".rstrip())
+                (log.info if logs_json() else self._console.print)(f"{label}: {stage} {amount}".rstrip())
 
         return report
 
     def ready(self, text: str) -> None:
         self._stop()
-        print(text, flush=True)
+        say(text)
 
     def _stop(self) -> None:
         if self._bars.live.is_started:

@@ -33,12 +33,12 @@ def is_alive(process):
 class Command:
     """Runs in an empty folder, in a process group of its own, as a shell would start it."""
 
-    def __init__(self, *arguments, env=None, cwd=None, prefix=()):
+    def __init__(self, *arguments, env=None, cwd=None, prefix=(), program=SWARMGATE):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "output"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*prefix, SWARMGATE, *map(str, arguments)],
+                [*prefix, program, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

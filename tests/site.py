@@ -23,7 +23,7 @@ from tests.tiny import reference
 class Site:
     def __init__(self, folder, **settings):
         self.folder, self.local = folder, reference(folder)
-        self._settings = HttpSettings(threads=1, **settings)
+        self._settings = HttpSettings(**{"threads": 1, "drain_timeout": 0, **settings})
         self._ready, self._stop = Future(), Future()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()))
 

@@ -3,8 +3,9 @@
 import httpx
 import pytest
 
-from gateway.app import build_app
+from gateway.api import build_api
 from gateway.catalog import Catalog
+from gateway.door import behind_door
 from gateway.settings import HttpSettings
 from swarm_core.models.checkpoint import open_checkpoint
 from swarm_core.models.sizing import RUNTIME_BYTES, ends_memory
@@ -69,7 +70,7 @@ async def test_a_full_queue_is_a_429_and_a_request_that_can_never_fit_a_400(swar
     assert await Listing(server.node, server.record()).update()
     await until(lambda: catalog.healthy)
     async with httpx.AsyncClient(
-        transport=httpx.ASGITransport(build_app(catalog)), base_url="http://gateway/v1"
+        transport=httpx.ASGITransport(behind_door(build_api(catalog), catalog.settings)), base_url="http://gateway/v1"
     ) as http:
         assert (await http.get("/models")).json()["data"][0]["max_model_len"] == 64
         assert (await http.post("/completions", json={"prompt": [5] * 64})).status_code == 400

@@ -25,6 +25,7 @@ class Source:
     ) -> None:
         """`first` says that this is the request's first prompt."""
         self._model, self._engine, self._tenant = offer.model, offer.engine, tenant
+        self._meter = offer.meter
         self._prompt, self._sampling, self._stops, self._first = prompt, sampling, stops, first
         self._sharing = asyncio.Lock()
         self._echo: Text | None = None
@@ -39,7 +40,9 @@ class Source:
         hidden = {token for token, text in model.special_tokens.items() if text not in prompt.layout.markers}
         detokenizer = Detokenizer(model.tokenizer, hidden, prompt.before_reply, prompt.healed)
         readers = (detokenizer, Parser(prompt.layout), prompt.cutter(self._stops))
-        async with aclosing(reply_events(self._tokens(choice, seed), *readers, len(prompt.tokens))) as events:
+        self._meter.prompt_tokens.inc(0 if choice else len(prompt.tokens))
+        tokens = self._meter.watch(self._tokens(choice, seed), not choice, self._first)
+        async with aclosing(reply_events(tokens, *readers, len(prompt.tokens))) as events:
             async for event in events:
                 if choice and isinstance(event, Finish):  # The prompt is counted once.
                     event.usage = replace(event.usage, prompt=0, cached=0)

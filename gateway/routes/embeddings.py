@@ -64,6 +64,7 @@ async def create_embeddings(request: Request) -> Response:
 
         await all_or_none(work() for _ in inputs[:AT_ONCE])
         count = sum(map(len, inputs))
+        offer.meter.prompt_tokens.inc(count)
         usage = {"prompt_tokens": count, "total_tokens": count}
         return {"object": "list", "model": model.id, "data": [vectors[at] for at in sorted(vectors)], "usage": usage}
 

@@ -10,7 +10,9 @@ from typing import Any, Protocol
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gateway.errors import ApiError, as_api_error
+from gateway import metrics
+from gateway.errors import ApiError
+from gateway.failures import as_api_error
 from gateway.replies.events import Choices, Event
 from swarm_core.tasks import first_to_end
 
@@ -104,7 +106,9 @@ class _Stream(Response):
         try:
             await first_to_end(relay(), keep_alive())
         except Exception as error:
-            await emit([dialect.failure(as_api_error(error))], more=False)
+            failure = as_api_error(error)
+            metrics.STREAM_ERRORS.labels(failure.code).inc()
+            await emit([dialect.failure(failure)], more=False)
         else:
             await emit(dialect.closing(), more=False)
 

@@ -1,10 +1,13 @@
-"""GET /v1/models, /health and /swarm."""
+"""GET /v1/models, /health, /livez, /swarm and /metrics."""
 
+import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from gateway import metrics
 from gateway.catalog import Catalog, Offer
 from gateway.errors import ApiError
 from swarm_core.blocks import format_blocks
@@ -36,6 +39,19 @@ async def health(request: Request) -> JSONResponse:
     ]
     error = ApiError(503, "model_unavailable", " ".join(reasons) or "The gateway has no model yet.")
     return JSONResponse({"status": "unavailable", **error.body()}, error.status)
+
+
+@router.api_route("/livez", methods=["GET", "HEAD"])
+async def alive() -> JSONResponse:
+    """Whatever the swarm's state, which restarting the gateway would not mend."""
+    return JSONResponse({"status": "alive"})
+
+
+@router.get("/metrics")
+async def scrape(request: Request) -> Response:
+    for offer in request.app.state.catalog.offers.values():
+        offer.meter.read_engine()
+    return Response(await asyncio.to_thread(metrics.exposition), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/swarm")

@@ -2,20 +2,32 @@
 
 import asyncio
 import contextlib
+import logging
+import shlex
+import threading
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from hivemind.p2p import P2P, P2PDaemonError, PeerID, p2p_daemon
-from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
-from hivemind.utils.multiaddr import Multiaddr
 
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.net.handshake import Stream
 
+# hivemind makes locks for processes that we never start. On macOS they need a tracker process, which
+# runs a frozen program a second time and complains of leaks at exit.
+with mock.patch("multiprocessing.Lock", threading.Lock):
+    from hivemind.p2p import P2P, P2PDaemonError, PeerID, p2p_daemon
+    from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
+    from hivemind.utils.multiaddr import Multiaddr
+
+log = logging.getLogger(__name__)
+
+KEPT_LINES = 10_000  # Of the daemon's output. It writes a handful, and on a crash the stack of every goroutine.
 START_S, CALL_S, STOP_S = 45, 10, 5
 
 # Ctrl-C goes to a whole process group, and would end the daemon under a server that is still draining. hivemind has
@@ -25,17 +37,44 @@ _subprocess = SimpleNamespace(**vars(asyncio.subprocess) | {"create_subprocess_e
 p2p_daemon.asyncio = SimpleNamespace(**vars(asyncio) | {"subprocess": _subprocess})
 
 
+class _Recorded(P2P):  # type: ignore[misc]
+    """Keeps the daemon's command and output, of which hivemind would show one line.
+
+    Neither holds a secret: the key is passed in a file, and the daemon never sees the invite.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._command: list[str] = []
+        self._output: deque[str] = deque(maxlen=KEPT_LINES)
+
+    @property
+    def transcript(self) -> str:
+        output = "Its output:\n" + "\n".join(self._output) if self._output else "It wrote nothing."
+        return f"Its command: {shlex.join(self._command)}\n{output}"
+
+    def _make_process_args(self, *arguments: Any, **flags: Any) -> list[str]:
+        self._command = list(super()._make_process_args(*arguments, **flags))
+        return self._command
+
+    def _log_p2pd_message(self, line: str) -> None:
+        self._output.append(line)
+
+
 class Daemon:
     def __init__(self, p2p: Any) -> None:
         self.p2p = p2p
         self.id: str = p2p.peer_id.to_base58()
 
     async def addresses(self) -> list[str]:
-        return [str(address).rpartition("/p2p/")[0] for address in await self.p2p.get_visible_maddrs()]
+        return [str(address).rpartition("/p2p/")[0] for address in await self.p2p.get_visible_maddrs(latest=True)]
 
     async def ended(self) -> int:
         """Returns when the process dies, which hivemind itself does not notice."""
-        return int(await self.p2p._child.wait())
+        status = int(await self.p2p._child.wait())
+        await asyncio.wait([self.p2p._reader_task], timeout=STOP_S)
+        log.error("The network daemon failed. %s", self.p2p.transcript)
+        return status
 
     async def connect(self, peer: str, addresses: Iterable[str]) -> None:
         async with _calling():
@@ -73,7 +112,7 @@ async def run_daemon(key: bytes, listen: str | None = None, announce: Sequence[s
     """`key` is an Ed25519 seed. With no address to listen on, the daemon only dials out."""
     started: list[Any] = []
 
-    class Remembered(P2P):  # type: ignore[misc]
+    class Remembered(_Recorded):
         """Can be stopped even if `create` never returns it, as when start-up is cancelled."""
 
         def __init__(self) -> None:
@@ -81,7 +120,13 @@ async def run_daemon(key: bytes, listen: str | None = None, announce: Sequence[s
             started.append(self)
 
     try:
-        yield Daemon(await _create(Remembered, key, listen, announce))
+        try:
+            p2p = await _create(Remembered, key, listen, announce)
+        except (P2PDaemonError, ControlFailure, OSError, EOFError) as error:
+            cause = first_line(error).partition("Daemon failed to start: ")[0] or "it ended"  # The rest is output.
+            transcript = "".join(f"\n{p2p.transcript}" for p2p in started)
+            raise SwarmgateError(f"The network daemon did not start: {cause}.{transcript}") from error
+        yield Daemon(p2p)
     finally:
         for p2p in started:
             try:
@@ -114,5 +159,3 @@ async def _create(kind: Any, key: bytes, listen: str | None, announce: Sequence[
         raise SwarmgateError(
             f"An address is not valid: {first_line(error)}. Write --announce as /ip4/203.0.113.5/tcp/31337."
         ) from error
-    except (P2PDaemonError, OSError) as error:
-        raise SwarmgateError(f"The network daemon did not start: {first_line(error)}.") from error

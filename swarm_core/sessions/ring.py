@@ -52,6 +52,7 @@ class Ring:
         self._wire = wire
         self.roster = Roster(node, fingerprint, self)
         self.changed = asyncio.Event()
+        self.failovers = 0
         self._node, self._fingerprint, self._blocks, self._width = node, fingerprint, range(block_count), width
         self._sessions: dict[Session, int] = {}  # With the tokens that each needs room for.
         self._in_flight: dict[tuple[bytes, int], tuple[Step, asyncio.Future[Outcome]]] = {}  # By session and serial.
@@ -113,8 +114,9 @@ class Ring:
             others = {peer: one for peer, one in self._candidates().items() if peer not in unwanted}
             return choose_route(range(lost[0].start, lost[-1].end), others, need, after, before)
 
-        if unwanted:
-            self._close_hops(session, session.reroute(unwanted, find))
+        if unwanted and (given_up := session.reroute(unwanted, find)):
+            self.failovers += 1
+            self._close_hops(session, given_up)
         return [hop.blocks for hop in session.route if not self._is_served(hop)]
 
     def rest(self, session: Session) -> None:

@@ -1,0 +1,98 @@
+"""uvicorn as the gateway runs it, alone or in a gunicorn worker: it drops stalled clients, and stops gently."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from gateway.settings import HttpSettings
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 1024
+LAST_WORDS_S = 3  # For the errors that end replies to go out, once the time to finish is up.
+FIRST_REQUEST_S = 1
+
+
+def server_options(settings: HttpSettings) -> dict[str, Any]:
+    return {
+        "http": partial(_Connection, settings.send_timeout),
+        "ws": "none",
+        "log_config": None,
+        "access_log": False,  # It would show paths, and so Copilot's keys.
+        "proxy_headers": False,  # Who connected decides who is local, and not what they say.
+        "limit_concurrency": MAX_CONNECTIONS,
+        "timeout_graceful_shutdown": settings.drain_timeout + LAST_WORDS_S,
+    }
+
+
+class HttpServer(uvicorn.Server):
+    """Once `should_exit` is set it takes no more requests. Those that outlast the drain are ended by `cut_short`."""
+
+    def __init__(self, config: uvicorn.Config, drain_s: float, cut_short: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._drain_s, self._cut_short = drain_s, cut_short
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Its owner handles signals, since that has more to stop than HTTP."""
+        yield
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if count := len(self.server_state.tasks):
+            log.info("Stopping. Requests under way (%d) have %g s to finish.", count, self._drain_s)
+        overdue = asyncio.get_running_loop().call_later(self._drain_s, self._cut_short)
+        try:
+            await super().shutdown(sockets)
+        finally:
+            overdue.cancel()
+
+
+class _Connection(H11Protocol):
+    """uvicorn would wait for ever on a client that has stopped reading, and ASGI has no way to hang up on one."""
+
+    def __init__(self, send_timeout: float, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._send_timeout = send_timeout
+        self._stall: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(0)  # Or a reply's last bytes could lie unsent with writing never paused.
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._expect_progress(float("inf"))
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._expect_nothing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._expect_nothing()
+
+    def shutdown(self) -> None:
+        """A connection that was only just accepted has a request on its way, which a reload must not lose."""
+        if self.cycle is None and self.timeout_keep_alive_task is None:
+            self.retire(FIRST_REQUEST_S)
+            self.timeout_keep_alive_task = self.loop.call_later(FIRST_REQUEST_S, self.timeout_keep_alive_handler)
+        else:
+            super().shutdown()
+
+    def _expect_progress(self, unsent_before: float) -> None:
+        if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
+            self._stall = self.loop.call_later(self._send_timeout, self._expect_progress, unsent)
+        else:
+            log.info("Dropped a client that read nothing for %g s.", self._send_timeout)
+            self.transport.abort()
+
+    def _expect_nothing(self) -> None:
+        if self._stall:
+            self._stall.cancel()

@@ -1,0 +1,96 @@
+"""gunicorn's worker, logger and hooks for the gateway, as deploy/gunicorn.conf.py names them."""
+
+import asyncio
+import logging
+import os
+import secrets
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+from typing import Any, NoReturn
+
+import uvloop
+from gunicorn import glogging  # type: ignore[import-untyped]
+from gunicorn.arbiter import Arbiter  # type: ignore[import-untyped]
+from uvicorn_worker import UvicornWorker  # type: ignore[import-untyped]
+
+from gateway.http_server import HttpServer, server_options
+from gateway.reloading import latest_settings
+from gateway.settings import GatewaySettings
+from swarm_core.errors import SwarmgateError
+from swarm_core.logs import formatter, start_logging
+from swarm_core.process import exit_at_once
+from swarm_core.tasks import first_to_end
+
+HEARTBEAT_S = 0.5
+METRICS_FOLDER = Path(tempfile.gettempdir()) / f"swarmgate-metrics-{secrets.token_hex(8)}"
+
+
+def prepare_master() -> GatewaySettings:
+    """At the start, and at each reload."""
+    os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(METRICS_FOLDER)  # prometheus_client looks when it is imported.
+    try:
+        settings = latest_settings()
+    except SwarmgateError as error:
+        raise SystemExit(f"swarmgate: {error}") from None
+    start_logging(settings)
+    return settings
+
+
+def when_ready(arbiter: Any) -> None:
+    METRICS_FOLDER.mkdir(0o700)
+    os.chown(METRICS_FOLDER, arbiter.cfg.uid, -1)
+
+
+def child_exit(arbiter: Any, worker: Any) -> None:
+    """A dead worker's gauges go. Its counters stay, so that no sum falls."""
+    from prometheus_client.multiprocess import mark_process_dead
+
+    mark_process_dead(worker.pid)  # type: ignore[no-untyped-call]
+
+
+def on_exit(arbiter: Any) -> None:
+    shutil.rmtree(METRICS_FOLDER, ignore_errors=True)
+
+
+class Logger(glogging.Logger):  # type: ignore[misc]
+    def setup(self, cfg: Any) -> None:
+        super().setup(cfg)
+        for handler in self.error_log.handlers:
+            handler.setFormatter(formatter(latest_settings()))
+
+
+class Worker(UvicornWorker):  # type: ignore[misc]
+    """uvicorn's own stops its heartbeat while it drains, drains without a bound, and outlives a killed master."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.CONFIG_KWARGS = server_options(latest_settings()) | {"lifespan": "on"}
+        super().__init__(*arguments)
+        logging.getLogger("uvicorn.error").setLevel(max(logging.WARNING, self.log.loglevel))
+
+    def run(self) -> None:
+        uvloop.run(self._run())
+
+    async def _run(self) -> NoReturn:
+        gateway = self.config.app = self.wsgi
+        server = HttpServer(self.config, latest_settings().drain_timeout, gateway.cut_short)
+
+        def stop(at_once: bool) -> None:
+            server.should_exit = True
+            if at_once:
+                gateway.cut_short()
+
+        async def keep_beating() -> None:
+            while True:
+                self.notify()
+                if os.getppid() != self.ppid:
+                    stop(at_once=False)
+                await asyncio.sleep(HEARTBEAT_S)
+
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
+            asyncio.get_running_loop().add_signal_handler(number, stop, number != signal.SIGTERM)
+        await first_to_end(server.serve([listener.sock for listener in self.sockets]), keep_beating())
+        # If one of the first workers fails, gunicorn stops. A later one is tried again, since others may be serving.
+        failure = Arbiter.WORKER_BOOT_ERROR if self.age <= self.cfg.workers and not gateway.was_ready else 1
+        exit_at_once(failure if gateway.failed else 0)

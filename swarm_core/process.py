@@ -1,0 +1,33 @@
+"""The first and the last thing that a node's process does, under the command or under gunicorn."""
+
+import gc
+import os
+import sys
+from typing import NoReturn
+
+from swarm_core.machine import raise_open_file_limit
+
+ENVIRONMENT = {
+    "OMP_WAIT_POLICY": "PASSIVE",  # Idle threads leave their cores to the next server on this host.
+    "OPENBLAS_NUM_THREADS": "1",  # numpy multiplies nothing here.
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HIVEMIND_LOGLEVEL": "ERROR",
+}
+
+
+def prepare_process() -> None:
+    """Before torch and hivemind are imported."""
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    raise_open_file_limit()
+    gc.set_threshold(50_000)  # At the default, collections take a sixth of the time that the imports do.
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """A thread may be deep in a download or a compilation, and nothing of it needs finishing."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
