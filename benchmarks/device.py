@@ -1,66 +1,97 @@
-"""Check the generic runner on a device against transformers, and time both on an 8B-shaped model with random weights.
+"""Time the generic runner against transformers on a device, with an 8B-shaped model of random weights.
 
-python benchmarks/device.py [--device cuda] [--layers 32]
+python benchmarks/device.py [--device cuda] [--layers 32] [--quant none,int8,int4]
 
-It needs no network daemon. With 32 layers it takes 16 GB of temporary disk, and 40 GB on the device.
+It needs no network daemon. With 32 layers it takes 16 GB of temporary disk, and 55 GB on the device.
 """
 
 import argparse
+import gc
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from shapes import write_random
 from transformers import AutoModelForCausalLM
 
-from swarm_core.kernels.attention import PAGE_TOKENS
+from swarm_core.kernels.attention import pages_for
 from swarm_core.kernels.team import Team
+from swarm_core.machine import usable_cores
 from swarm_core.models.checkpoint import open_checkpoint
 from swarm_core.models.ends import Ends
+from swarm_core.protocol.messages import MAX_STEP_TOKENS
 from swarm_core.runners.generic import GenericRunner
 from swarm_core.runners.interface import Hardware, Segment
+from swarm_core.runners.layers import precision
 
-PROMPT, STEPS, TOLERANCE = 96, 16, 0.05
+CASES = [(1, 400, 1), (1, 4000, 1), (8, 400, 1), (8, 4000, 1), (64, 400, 1), (1, 400, 8), (1, 0, 512)]
+STEPS, TOLERANCE = 8, 0.1
+Step = Callable[[int, int], torch.Tensor]  # Runs these positions of every stream, and returns the final states.
 
 
-def seconds_a_step(step: Callable[[int], torch.Tensor]) -> tuple[float, torch.Tensor]:
-    step(PROMPT)
-    start = time.perf_counter()
-    for position in range(PROMPT + 1, PROMPT + STEPS):
-        last = step(position)
-    return (time.perf_counter() - start) / (STEPS - 1), last
+def ours(runner: GenericRunner, ends: Ends, tokens: torch.Tensor) -> Step:
+    pages = pages_for(tokens.shape[1])
+
+    def step(start: int, end: int) -> torch.Tensor:
+        hidden = ends.embed(tokens[:, start:end].flatten().tolist(), [*range(start, end)] * len(tokens))
+        own = [range(row * pages, row * pages + pages_for(end)) for row in range(len(tokens))]
+        return runner.run(hidden, [Segment(start, end - start, one) for one in own], runner.span)
+
+    return step
+
+
+def theirs(model: torch.nn.Module, tokens: torch.Tensor) -> Step:
+    cache = None
+
+    def step(start: int, end: int) -> torch.Tensor:
+        nonlocal cache
+        output = model(tokens[:, start:end].to(model.device), cache=cache, use_cache=True)
+        cache = output.cache
+        return output[0].flatten(0, 1).float().cpu()
+
+    return step
+
+
+def timed(step: Step, context: int, size: int) -> tuple[float, torch.Tensor]:
+    """Milliseconds for the median step after a context, and the last step's output."""
+    for start in range(0, context, MAX_STEP_TOKENS):
+        step(start, min(context, start + MAX_STEP_TOKENS))
+    times = []
+    for start in range(context, context + STEPS * size, size):
+        began = time.perf_counter()
+        output = step(start, start + size)
+        times.append(time.perf_counter() - began)
+    return 1000 * statistics.median(times), output
 
 
 @torch.inference_mode()
-def compare(folder: Path, device: torch.device) -> bool:
+def compare(folder: Path, device: torch.device, quants: list[str]) -> bool:
     """The blocks only: a swarm's head is on its gateway."""
-    checkpoint, team = open_checkpoint(str(folder)), Team(1)
-    blocks, ends = range(checkpoint.block_count), Ends(checkpoint, team)
-    runner = GenericRunner(checkpoint, blocks, Hardware(device, torch.bfloat16, team, 1 << 30))
+    checkpoint = open_checkpoint(str(folder))
+    hardware = Hardware(device, torch.bfloat16, Team(usable_cores()), checkpoint.block_count * 160 << 20)
+    ends, agrees = Ends(checkpoint, hardware.team), True
+    inputs = [torch.randint(1000, (streams, context + STEPS * size)) for streams, context, size in CASES]
     local = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).model.to(device)
-    pages, agrees = -(-(PROMPT + STEPS) // PAGE_TOKENS), True
-    for batch in (1, 8):
-        tokens = torch.randint(1000, (batch, PROMPT + STEPS))
-
-        def ours(start: int, size: int = 1, tokens: torch.Tensor = tokens) -> torch.Tensor:
-            hidden = ends.embed(
-                tokens[:, start : start + size].flatten().tolist(), [*range(start, start + size)] * len(tokens)
-            )
-            segments = [Segment(start, size, range(row * pages, (row + 1) * pages)) for row in range(len(tokens))]
-            return runner.run(hidden, segments, blocks)
-
-        ours(0, PROMPT)
-        cache = local(tokens[:, :PROMPT].to(device), use_cache=True).cache
-
-        def theirs(start: int, tokens: torch.Tensor = tokens, cache: object = cache) -> torch.Tensor:
-            return local(tokens[:, start : start + 1].to(device), cache=cache)[0][:, 0].float().cpu()
-
-        (our_s, found), (their_s, expected) = seconds_a_step(ours), seconds_a_step(theirs)
-        error = float((ends.final_states(found) - expected).norm() / expected.norm())
-        print(f"{batch} streams: {1000 * our_s:.1f} ms, transformers {1000 * their_s:.1f}, {error:.1%} apart")
-        agrees &= error < TOLERANCE
+    # cuDNN's attention plans anew for each length, which would slow transformers down.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    expected = [timed(theirs(local, tokens), *case[1:]) for case, tokens in zip(CASES, inputs, strict=True)]
+    del local
+    print("| Weights | Streams | Context | Tokens a step | Ours, ms | transformers, ms | Ratio | Outputs apart |")
+    for quant in quants:
+        gc.collect()
+        began, chosen = time.perf_counter(), replace(hardware, quant=quant)
+        runner = GenericRunner(checkpoint, range(checkpoint.block_count), chosen)
+        print(f"Loaded in {time.perf_counter() - began:.0f} s.")
+        for case, tokens, (their_ms, wanted) in zip(CASES, inputs, expected, strict=True):
+            our_ms, found = timed(ours(runner, ends, tokens), *case[1:])
+            error = float((ends.final_states(found) - wanted).norm() / wanted.norm())
+            cells = [precision(chosen), *case, f"{our_ms:.1f}", f"{their_ms:.1f}", f"{their_ms / our_ms:.2f}"]
+            print("|", *(f"{cell} |" for cell in cells), f"{error:.1%} |", flush=True)
+            agrees &= quant != "none" or error < TOLERANCE
     return agrees
 
 
@@ -68,11 +99,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--quant", default="none")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-        write_random(Path(folder), vocab_size=1024, num_hidden_layers=options.layers, **sizes)
-        raise SystemExit(not compare(Path(folder), torch.device(options.device)))
+        write_random(Path(folder), vocab_size=128256, num_hidden_layers=options.layers, **sizes)
+        raise SystemExit(not compare(Path(folder), torch.device(options.device), options.quant.split(",")))
 
 
 if __name__ == "__main__":

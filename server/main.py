@@ -31,6 +31,7 @@ from swarm_core.routing.directory import Listing, read_directory
 from swarm_core.routing.report import mismatch
 from swarm_core.routing.revisions import open_as_in_swarm
 from swarm_core.runners.interface import Hardware, Runner
+from swarm_core.runners.layers import precision
 from swarm_core.runners.loading import arithmetic, choose_device, choose_runner, measure_speed
 from swarm_core.tasks import first_to_end
 
@@ -110,7 +111,7 @@ class BlockServer:
             start=span.start,
             end=span.stop,
             state=State.CHOOSING,
-            precision=str(hardware.dtype if settings.quant == "none" else settings.quant).removeprefix("torch."),
+            precision=precision(hardware),
             machine=machine_id(str(device), node.invite.secret),
             pinned=pinned is not None or length == count,
         )

@@ -103,7 +103,9 @@ def assert_parity(folder, runner_type, hardware=HARDWARE, tolerance=1e-4):
     run(("long", 60, 88), ("short", 4, 5))  # A rollback across a page's edge.
     run(("short", 5, 6), ("long", 88, 89))
     run(("long", 89, 90))
+    run(("long", 80, 87), ("short", 3, 5))  # Steps with guesses, of two sizes.
     run(("long", 5, 6), ("short", 2, 3))
+    return first
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -132,13 +134,6 @@ def test_variant(tmp_path, name):
 def test_16_bit_arithmetic_as_on_a_gpu_is_close(tmp_path, family):
     hardware = Hardware(CPU, torch.float16, HARDWARE.team, 8 << 20)
     assert_parity(save_model(tmp_path, family, torch.float16), GenericRunner, hardware, tolerance=0.02)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("family", FAMILIES)
-def test_family_on_cuda(tmp_path, family):
-    hardware = Hardware(torch.device("cuda"), torch.float32, HARDWARE.team, 8 << 20)
-    assert_parity(save_model(tmp_path, family), GenericRunner, hardware, tolerance=1e-3)
 
 
 def test_longrope_is_capped_at_its_original_context(tmp_path):

@@ -58,11 +58,12 @@ class Skeleton:
         attention: str = "eager",
         device: torch.device | None = None,
         dtype: torch.dtype = torch.float32,
+        experts: str | None = "eager",
     ) -> None:
         self.device, self.dtype = device or torch.device("cpu"), dtype
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-                copy.deepcopy(config), attn_implementation=attention, experts_implementation="eager", dtype=dtype
+                copy.deepcopy(config), attn_implementation=attention, experts_implementation=experts, dtype=dtype
             )
         self.model: PreTrainedModel = model.eval()
         self.prefix, self.layers = next(

@@ -7,33 +7,20 @@ from torch import Tensor
 
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.models.checkpoint import Checkpoint
-from swarm_core.models.matrices import Codes, Panels
-from swarm_core.models.packed import load_packed
-from swarm_core.models.skeleton import Leave, Skeleton, assign
-from swarm_core.models.weights import Weights
+from swarm_core.models.skeleton import Leave, Skeleton
 from swarm_core.progress import Progress, unreported
 from swarm_core.runners import paged_attention
+from swarm_core.runners.graphs import Forward, Graphs
 from swarm_core.runners.interface import Hardware, PageStore, Segment
-from swarm_core.runners.paged_attention import Attention, Options, PagedAttention, attending_with
+from swarm_core.runners.layers import load_layers
+from swarm_core.runners.paged_attention import Attention, Options, PagedAttention, attend_to_nothing, attending_with
 
 
 class GenericRunner:
     def __init__(self, checkpoint: Checkpoint, span: range, hardware: Hardware, progress: Progress = unreported):
         self.span, self._hardware = span, hardware
         self._layers_run = 0
-        self._skeleton = skeleton = Skeleton(checkpoint.config, paged_attention.NAME, hardware.device, hardware.dtype)
-        names, quant, team = skeleton.names_in(span), hardware.quant, hardware.team
-        weights = Weights(checkpoint, skeleton, names, progress)
-        if hardware.device.type == "cpu" and hardware.dtype == torch.float32:
-            load_packed(
-                skeleton, weights, names, lambda shape, own: Panels(shape, own if quant == "none" else quant, team)
-            )
-        elif quant != "none":
-            load_packed(skeleton, weights, names, lambda shape, _: Codes(shape, quant, hardware.device, hardware.dtype))
-        else:
-            for name in names:
-                assign(skeleton.model, name, weights.read(name).to(hardware.device, hardware.dtype))
-
+        self._skeleton = load_layers(checkpoint, span, hardware, paged_attention.NAME, progress)
         shapes = self._cached_shapes(checkpoint.config.hidden_size)
         sizes = [PAGE_TOKENS * shape.numel() for pair in shapes.values() for shape in pair]
         self.store = PageStore(sum(sizes), checkpoint.config.hidden_size, hardware)
@@ -42,6 +29,9 @@ class GenericRunner:
             layer: (next(parts).unflatten(1, (PAGE_TOKENS, *key)), next(parts).unflatten(1, (PAGE_TOKENS, *value)))
             for layer, (key, value) in shapes.items()
         }
+        self.forward: Forward = self._forward
+        if hardware.device.type == "cuda":
+            self.forward = Graphs(self._forward, hardware.device)
 
     def progress(self) -> int:
         return self._layers_run
@@ -50,10 +40,11 @@ class GenericRunner:
         if not len(hidden):
             return hidden
         attention = PagedAttention(self._cache, segments, self._hardware.device)
-        return self._forward(hidden, attention.positions, blocks, attention)
+        entering = hidden.to(self._hardware.device, self._hardware.dtype)
+        return self.forward(entering, attention.positions, blocks, attention).to("cpu", torch.float32)
 
     def _forward(self, hidden: Tensor, positions: Tensor, blocks: range, attention: Attention) -> Tensor:
-        entering = hidden.to(self._hardware.device, self._hardware.dtype, copy=True)[None]
+        entering = hidden.clone()[None]  # Some layers add to their input in place.
 
         def visit(index: int, given: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
             if index < blocks.start:
@@ -65,8 +56,7 @@ class GenericRunner:
             return result
 
         with attending_with(attention):
-            result = self._skeleton.run(self._skeleton.model.base_model, torch.zeros_like(positions), positions, visit)
-        return result.to("cpu", torch.float32)
+            return self._skeleton.run(self._skeleton.model.base_model, torch.zeros_like(positions), positions, visit)
 
     def _cached_shapes(self, width: int) -> dict[int, tuple[torch.Size, torch.Size]]:
         """Each layer's key and value for one token. Configs don't say it reliably, so ask the layers."""
@@ -74,10 +64,10 @@ class GenericRunner:
 
         def note(layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             shapes[layer] = (key.shape[1:], value.shape[1:])
-            return query.new_zeros(*query.shape[:2], value.shape[2])
+            return attend_to_nothing(layer, query, key, value, options)
 
         position = torch.zeros(1, dtype=torch.long, device=self._hardware.device)
-        self._forward(torch.ones(1, width), position, self.span, note)
+        self._forward(position.new_ones(1, width, dtype=self._hardware.dtype), position, self.span, note)
         if list(shapes) != list(self.span):
             raise ValueError("some of its layers don't use transformers' attention interface")
         return shapes

@@ -39,6 +39,10 @@ class Hardware:
     cache_bytes: int
     quant: Quant = "none"
 
+    @property
+    def has_our_kernels(self) -> bool:
+        return self.device.type == "cpu" and self.dtype == torch.float32
+
 
 class PageStore:
     """The cache's tensors. On a CPU a page takes memory only while it is in use."""

@@ -1,6 +1,5 @@
 """The attention function that the generic runner gives to transformers. It reads and writes our cache."""
 
-import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,14 +8,18 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from swarm_core.kernels.attention import PAGE_TOKENS
+from swarm_core.kernels.attention import PAGE_TOKENS, pages_for
 from swarm_core.models.skeleton import sliding_window
 from swarm_core.runners.interface import Segment
 
 NAME = "swarmgate_pages"
+# Not cuDNN's, which makes a new plan for every length.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+SHORT_STEP = 16  # Tokens. Steps up to this size, decoding with or without guesses, attend together.
 
 
 class Options(NamedTuple):
@@ -29,6 +32,10 @@ class Options(NamedTuple):
 class Attention(Protocol):
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """All tensors are [tokens, heads, head_dim]."""
+
+
+def attend_to_nothing(layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    return query.new_zeros(*query.shape[:2], value.shape[2])
 
 
 # Not an argument, since some models pass nothing of their caller's down to attention.
@@ -62,90 +69,96 @@ class PagedAttention:
     """Attention for one pass. `cache` gives each layer's keys and values, [pages, PAGE_TOKENS, heads, head_dim]."""
 
     def __init__(self, cache: dict[int, tuple[Tensor, Tensor]], segments: Sequence[Segment], device: torch.device):
-        self._cache, self._segments = cache, [segment for segment in segments if segment.size]
-        self._first_rows = list(accumulate((segment.size for segment in self._segments), initial=0))
-        self._pages: dict[int, Tensor] = {}
-        single = {row: one for row, one in zip(self._first_rows, self._segments, strict=False) if one.size == 1}
-        # One long session would make padding most of the work, so such go by themselves.
-        most = 2 * statistics.median([len(one.pages) for one in single.values()] or [0])
-        alike = {row: one for row, one in single.items() if len(one.pages) <= most}
-        self._together = _Decoders(alike, device) if len(alike) > 1 else None
+        self._cache = cache
         self.positions = torch.tensor([at for one in segments for at in range(one.start, one.end)], device=device)
         slots = torch.tensor([slot for segment in segments for slot in segment.slots], device=device)
         self._slots = (slots // PAGE_TOKENS, slots % PAGE_TOKENS)
+        alike: dict[int, dict[int, Segment]] = {}
+        for row, one in zip(accumulate((one.size for one in segments), initial=0), segments, strict=False):
+            # Lengths within a factor of four, or padding would be most of the work. Long steps go by themselves.
+            kind = max(4, len(one.pages)).bit_length() // 2 if one.size <= SHORT_STEP else -1 - row
+            if one.size:
+                alike.setdefault(kind, {})[row] = one
+        self._groups = [_Group(by_row, device) for by_row in alike.values()]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         keys, values = self._cache[layer]
         keys[self._slots], values[self._slots] = key.to(keys.dtype), value.to(values.dtype)
+        if len(self._groups) == 1 and self._groups[0].rows.numel() == len(query):  # Every row once, and in order.
+            return self._groups[0].attend(query, keys, values, options)
         results = query.new_empty(*query.shape[:2], value.shape[2])
-        plain = options.softcap is None and options.sinks is None
-        if together := self._together if plain else None:
-            results[together.rows] = together.attend(query, keys, values, options)
-        for segment, row in zip(self._segments, self._first_rows, strict=False):
-            if together and segment in together.segments:
-                continue
-            pages, own = self._pages_of(row, segment), query[row : row + segment.size]
-            first = max(0, segment.start + 1 - options.window) if options.window else 0
-            first_page, skipped = divmod(first, PAGE_TOKENS)
-            seen = (
-                stored[pages[first_page:]].flatten(0, 1)[skipped : skipped + segment.end - first]
-                for stored in (keys, values)
-            )
-            results[row : row + segment.size] = _attend(own, next(seen), next(seen), options)
+        for group in self._groups:
+            results[group.rows] = group.attend(query[group.rows], keys, values, options)
         return results
 
-    def _pages_of(self, row: int, segment: Segment) -> Tensor:
-        if row not in self._pages:
-            self._pages[row] = torch.tensor(segment.pages, device=self.positions.device)
-        return self._pages[row]
+
+class _View(NamedTuple):
+    """What a group's rows see of the cache in the layers that have one window."""
+
+    pages: Tensor  # [sessions, pages]
+    slots: slice  # Of those pages, laid end to end.
+    unused: Tensor | None  # [sessions, slots, 1, 1]
+    mask: Tensor | None  # [sessions, 1, tokens * heads that share a key, slots], to add to the scores
 
 
-class _Decoders:
-    """Sessions with one new token each, padded to one length so that a device attends for all in one call."""
+class _Group:
+    """Sessions that a device attends for in one call. A shorter step is padded by repeating its last row."""
 
     def __init__(self, by_row: dict[int, Segment], device: torch.device) -> None:
-        self.segments, self.rows = list(by_row.values()), torch.tensor(list(by_row), device=device)
-        most = max(len(segment.pages) for segment in self.segments)
-        self._pages = torch.tensor(
-            [[*one.pages, *[0] * (most - len(one.pages))] for one in self.segments], device=device
-        )
-        positions = torch.tensor([segment.start for segment in self.segments], device=device)
-        self._ages = positions[:, None] - torch.arange(most * PAGE_TOKENS, device=device)  # [sessions, slots]
+        self._segments, self._device = list(by_row.values()), device
+        self._width = width = max(segment.size for segment in self._segments)
+        rows = [row + min(at, one.size - 1) for row, one in by_row.items() for at in range(width)]
+        self.rows = torch.tensor(rows, device=device)
+        self._views: dict[tuple[int | None, int], _View] = {}
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: Options) -> Tensor:
-        seen = (self._ages >= 0) & (self._ages < (options.window or self._ages.shape[1]))
-        # Unused slots may hold anything, NaN included, which a mask alone would let through.
-        key, value = (
-            stored[self._pages].flatten(1, 2).masked_fill_(~seen[:, :, None, None], 0).transpose(1, 2)
-            for stored in (keys, values)
-        )
-        grouped = query[self.rows].view(len(seen), key.shape[1], -1, query.shape[2])
-        return scaled_dot_product_attention(grouped, key, value, seen[:, None, None], scale=options.scaling).flatten(
-            1, 2
-        )
+        sessions, kv_heads = len(self._segments), keys.shape[2]
+        sharing = query.shape[1] // kv_heads
+        if (options.window, sharing) not in self._views:
+            self._views[options.window, sharing] = self._view(options.window, sharing, query.dtype)
+        view = self._views[options.window, sharing]
+        key, value = (stored[view.pages].flatten(1, 2)[:, view.slots] for stored in (keys, values))
+        if view.unused is not None:  # They may hold anything, NaN included, which a mask alone would let through.
+            key, value = key.masked_fill_(view.unused, 0), value.masked_fill_(view.unused, 0)
+        # The heads that share a key become further rows, so keys and values are not repeated.
+        query = query.view(sessions, self._width, kv_heads, sharing, -1).transpose(1, 2).flatten(2, 3)
+        mixed = _mix(query, key.transpose(1, 2), value.transpose(1, 2), view.mask, options)
+        return mixed.view(sessions, kv_heads, self._width, sharing, -1).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+
+    def _view(self, window: int | None, sharing: int, dtype: torch.dtype) -> _View:
+        firsts = [max(0, one.start + 1 - window) if window else 0 for one in self._segments]
+        # From here on, positions count from the first page that a session still sees.
+        seen = [
+            Segment(one.start - page * PAGE_TOKENS, one.size, one.pages[page : pages_for(one.end)])
+            for one, page in zip(self._segments, [first // PAGE_TOKENS for first in firsts], strict=True)
+        ]
+        most, alone = max(len(one.pages) for one in seen), len(seen) == 1
+        pages = self._tensor([[*one.pages, *[0] * (most - len(one.pages))] for one in seen])
+        slots = slice(firsts[0] % PAGE_TOKENS, seen[0].end) if alone else slice(0, most * PAGE_TOKENS)
+        if alone and self._width == 1:
+            return _View(pages, slots, None, None)
+        positions = self._tensor([[min(one.start + at, one.end - 1) for at in range(self._width)] for one in seen])
+        ages = positions[..., None] - torch.arange(slots.start, slots.stop, device=self._device)
+        hidden = (ages < 0) | (ages >= (window or slots.stop))
+        mask = torch.zeros_like(ages, dtype=dtype).masked_fill_(hidden, -torch.inf).repeat_interleave(sharing, 1)
+        return _View(pages, slots, None if alone else ages[:, -1, :, None, None] < 0, mask[:, None])
+
+    def _tensor(self, numbers: list[list[int]]) -> Tensor:
+        return torch.tensor(numbers).to(self._device, non_blocking=self._device.type == "cuda")
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-    """Causal attention of the last len(query) tokens."""
-    (count, heads, _), (length, kv_heads, _) = query.shape, key.shape
-    group = heads // kv_heads
-    # The heads that share a KV head become further rows, so keys and values are not repeated.
-    query = query.unflatten(1, (kv_heads, group)).transpose(0, 1).flatten(1, 2)  # type: ignore[no-untyped-call]
-    key, value = key.transpose(0, 1), value.transpose(0, 1)
-    mask = None
-    if count > 1:
-        positions = torch.arange(length, device=key.device)
-        age = positions[-count:].repeat_interleave(group)[:, None] - positions
-        mask = (age >= 0) & (age < (options.window or length))
+def _mix(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+    """All tensors are [sessions, KV heads, rows, head_dim]."""
     if options.softcap is None and options.sinks is None:
-        mixed = scaled_dot_product_attention(query[None], key[None], value[None], mask, scale=options.scaling)[0]
-    else:
-        scores = (query @ key.mT).float() * options.scaling
-        if options.softcap is not None:
-            scores = torch.tanh(scores / options.softcap) * options.softcap
-        if mask is not None:
-            scores = scores.masked_fill(~mask, -torch.inf)
-        if options.sinks is not None:
-            scores = torch.cat([scores, options.sinks.view(kv_heads, group).repeat(1, count)[..., None]], -1)
-        mixed = scores.softmax(-1)[..., :length].to(value.dtype) @ value
-    return mixed.reshape(kv_heads, count, group, -1).transpose(0, 1).flatten(1, 2)
+        with sdpa_kernel(KERNELS):
+            return scaled_dot_product_attention(query, key, value, mask, scale=options.scaling)
+    scores = (query @ key.mT).float() * options.scaling
+    if options.softcap is not None:
+        scores = torch.tanh(scores / options.softcap) * options.softcap
+    if mask is not None:
+        scores = scores + mask
+    if options.sinks is not None:
+        sinks = options.sinks.view(key.shape[1], -1)
+        sinks = sinks.repeat(len(query), 1, query.shape[2] // sinks.shape[1])
+        scores = torch.cat([scores, sinks[..., None]], -1)
+    return scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
