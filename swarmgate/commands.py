@@ -9,11 +9,11 @@ from gateway.settings import GatewaySettings
 from server.settings import ServerSettings, TuningSettings
 from swarm_core.blocks import format_blocks, split_evenly
 from swarm_core.errors import SwarmgateError
+from swarm_core.logs import say
 from swarm_core.machine import kept_awake
 from swarm_core.net.addresses import Listening, bind
 from swarm_core.net.invite import Invite, read_invite
 from swarm_core.settings import NodeSettings
-from swarm_core.tasks import first_to_end
 from swarmgate.display import Display
 from swarmgate.doctor import DoctorSettings, print_findings
 from swarmgate.members import keep_running
@@ -38,26 +38,19 @@ async def bootstrap(settings: NodeSettings) -> None:
     async with enter_swarm(settings) as node:
         if node.hidden:
             raise SwarmgateError("Other nodes can't dial this one. Open its --port, and give its --public-ip.")
-        print(f"Bootstrap node at {', '.join(node.contact.addresses)}.{invitation(node, settings)}", flush=True)
+        say(f"Bootstrap node at {', '.join(node.contact.addresses)}.{invitation(node, settings)}")
         await node.keep_joined()
 
 
 async def gateway(settings: GatewaySettings) -> None:
-    invite = read_invite(settings.join)
+    read_invite(settings.join)
     listener = bind(settings.host, settings.port)
-    from gateway.catalog import Catalog
-    from gateway.main import http_url, run_gateway
-    from swarm_core.net.node import join_swarm
-    from swarm_core.routing.directory import read_directory
-    from swarm_core.routing.revisions import open_as_in_swarm
+    from gateway.main import http_url, join_as_gateway, run_gateway
 
-    async with join_swarm(invite, None) as node:
-        servers = await read_directory(node)
-        chosen = [await open_as_in_swarm(servers, model) for model in settings.model]
-        print(f"Listening on {http_url(listener)}. Waiting until servers hold all of a model's blocks.", flush=True)
-        with Display() as display:
-            catalog = Catalog(node, chosen, settings, settings.memory, display.row("gateway"))
-            await first_to_end(run_gateway(catalog, listener, display.ready), node.keep_joined())
+    with Display() as display:
+        async with join_as_gateway(settings, display.row("gateway")) as (node, catalog):
+            say(f"Listening on {http_url(listener)}. Waiting until servers hold all of a model's blocks.")
+            await run_gateway(catalog, listener, display.ready, node.keep_joined())
 
 
 async def up(settings: UpSettings) -> None:
@@ -88,8 +81,8 @@ async def up(settings: UpSettings) -> None:
                 )
                 for blocks in map(format_blocks, split_evenly(checkpoint.block_count, count))
             ]
-            serving = run_gateway(Catalog(node, [checkpoint], settings, None, progress), listener, display.ready)
-            await first_to_end(serving, node.keep_joined(), *servers)
+            catalog = Catalog(node, [checkpoint], settings, None, progress)
+            await run_gateway(catalog, listener, display.ready, node.keep_joined(), *servers)
 
 
 async def plan(settings: PlanSettings) -> None:
