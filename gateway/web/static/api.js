@@ -4,10 +4,10 @@ const KEY = "swarmgate-key";
 const READ_MS = 10_000;
 const SILENCE_MS = 60_000; // A live stream says something every 10 s.
 
-export class ApiError extends Error {
-  constructor(message, status = 0) {
+class ApiError extends Error {
+  constructor(message, code = null) {
     super(message);
-    this.status = status;
+    this.code = code;
   }
 }
 
@@ -52,7 +52,7 @@ async function call(path, options) {
   });
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // A proxy's errors are not JSON.
-  throw new ApiError(body?.error?.message ?? `The gateway answered with status ${response.status}.`, response.status);
+  throw new ApiError(body?.error?.message ?? `The gateway answered with status ${response.status}.`, body?.error?.code);
 }
 
 /** A browser that blocks storage throws at the mention of it. The key then lasts until a reload. */

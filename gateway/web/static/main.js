@@ -25,7 +25,7 @@ async function refresh() {
     showSwarm(models);
   } catch (error) {
     if (own !== round) return;
-    if (error.status === 401) return askForKey(hasKey() ? "The gateway does not accept that key." : "");
+    if (error.code === "invalid_api_key") return askForKey(hasKey() ? "The gateway does not accept that key." : "");
     showProblem(error.message);
   }
   if (!document.hidden) timer = setTimeout(refresh, POLL_MS);
