@@ -1,18 +1,28 @@
 """How settings are read: a flag wins over a SWARMGATE_* variable, which wins over `.env`."""
 
+import difflib
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, IPvAnyAddress, ValidationError, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from swarm_core.env_file import EnvFile, read_env_file
 from swarm_core.errors import SwarmgateError
 
 
 def split_commas(value: Any) -> Any:
     """Takes a variable's text, or the values of a repeated flag."""
     texts = [value] if isinstance(value, str) else value
-    return [part.strip() for text in texts for part in str(text).split(",") if part.strip()]
+    return [part for text in texts for part in map(_bare, str(text).split(",")) if part]
+
+
+def _bare(text: str) -> str:
+    """Docker's --env-file passes on a line's quotes and spaces."""
+    text = text.strip()
+    is_quoted = text[:1] + text[-1:] in ('""', "''", "“”") and len(text) > 1 and text[0] not in text[1:-1]
+    return text[1:-1].strip() if is_quoted else text
 
 
 DEFAULT_DISK_LIMIT = 200 << 30
@@ -27,13 +37,21 @@ class Settings(BaseSettings):
 
     model_config = SettingsConfigDict(
         env_prefix="SWARMGATE_",
-        env_file=".env",
-        env_file_encoding="utf-8-sig",
         extra="ignore",
         enable_decoding=False,
-        str_strip_whitespace=True,
         use_attribute_docstrings=True,
     )
+
+    @classmethod
+    def settings_customise_sources(  # type: ignore[override]
+        cls, settings_cls: type[BaseSettings], **sources: PydanticBaseSettingsSource
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return sources["init_settings"], sources["env_settings"], EnvFile(settings_cls)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {name: _bare(value) if isinstance(value, str) else value for name, value in given.items()}
 
 
 Chosen = TypeVar("Chosen", bound=Settings)
@@ -41,11 +59,12 @@ Chosen = TypeVar("Chosen", bound=Settings)
 
 def read_settings(kind: type[Chosen], flags: dict[str, Any] | None = None) -> Chosen:
     """`flags` is None where there is no command line. An error never repeats a value, which may be secret."""
+    _refuse_misspellings(kind)
     try:
         return kind(**flags or {})
     except ValidationError as errors:
         error = errors.errors()[0]
-    problem = error["msg"].removeprefix("Value error, ")
+    problem = "give true or false" if error["type"] == "bool_parsing" else error["msg"].removeprefix("Value error, ")
     if not error["loc"]:
         raise SwarmgateError(f"{problem}.")
     name = str(error["loc"][0])
@@ -56,6 +75,15 @@ def read_settings(kind: type[Chosen], flags: dict[str, Any] | None = None) -> Ch
     if error["type"] == "missing":
         raise SwarmgateError(f"{flag} is required: {meaning}")
     raise SwarmgateError(f"Bad {flag if name in (flags or {}) else variable}: {problem}.\n{flag}: {meaning}")
+
+
+def _refuse_misspellings(kind: type[Settings]) -> None:
+    """Other unknown names pass, since one `.env` may serve several commands."""
+    for variable in map(str.upper, [*os.environ, *read_env_file()]):
+        name = variable.removeprefix("SWARMGATE_").lower()
+        if variable.startswith("SWARMGATE_") and name not in kind.model_fields:
+            for meant in difflib.get_close_matches(name, kind.model_fields, cutoff=0.85):
+                raise SwarmgateError(f"There is no setting {variable}. Write SWARMGATE_{meant.upper()}.")
 
 
 def flag_of(kind: type[Settings], name: str) -> str:
@@ -69,7 +97,7 @@ class LogSettings(Settings):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = "info"
     """debug, info, warning or error (default: info)."""
 
-    log_format: Literal["text", "json"] = "text"
+    log_format: Annotated[Literal["text", "json"], BeforeValidator(str.lower)] = "text"
     """text, or json for an object on each line (default: text)."""
 
 

@@ -29,7 +29,7 @@ class Site:
 
     def __enter__(self):
         self._thread.start()
-        url = self._ready.result(300)
+        url = self.url = self._ready.result(300)
         key = next(iter(self._settings.api_key), "unused")
         self.http = httpx.Client(base_url=url, timeout=120, headers={"Authorization": f"Bearer {key}"})
         options = {"base_url": f"{url}/v1", "api_key": key, "max_retries": 0, "timeout": 120}
