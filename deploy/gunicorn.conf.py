@@ -20,7 +20,7 @@ keepalive = 5
 control_socket_disable = True  # It would start a thread before the fork, and needs a home folder to write to.
 
 logger_class = "gateway.under_gunicorn.Logger"
-loglevel = _settings.log_level
+loglevel = _settings.log_level.replace("debug", "info")  # At debug it lists its --env, where keys may be.
 
 when_ready = under_gunicorn.when_ready
 child_exit = under_gunicorn.child_exit

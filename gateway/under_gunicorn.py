@@ -1,6 +1,7 @@
 """gunicorn's worker, logger and hooks for the gateway, as deploy/gunicorn.conf.py names them."""
 
 import asyncio
+import fcntl
 import logging
 import os
 import secrets
@@ -41,6 +42,7 @@ def prepare_master() -> GatewaySettings:
 def when_ready(arbiter: Any) -> None:
     METRICS_FOLDER.mkdir(0o700)
     os.chown(METRICS_FOLDER, arbiter.cfg.uid, -1)
+    fcntl.flock(os.open(METRICS_FOLDER, os.O_RDONLY), fcntl.LOCK_SH)  # systemd clears old files from any other.
 
 
 def child_exit(arbiter: Any, worker: Any) -> None:

@@ -16,6 +16,9 @@ class Hub(ThreadingHTTPServer):
         self.models = {}  # Folders by id. An id that starts with "gated/" shows its card and no file.
         self.sent = []  # (file, start, stop)
         self.cuts = 0  # How many of the next large downloads break off halfway.
+        self.asked = threading.Event()
+        self.gate = threading.Event()  # Cleared, it holds up every answer.
+        self.gate.set()
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def environment(self, home):
@@ -24,6 +27,8 @@ class Hub(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.asked.set()
+        self.server.gate.wait(300)
         path = self.path.partition("?")[0]
         api, name, rest = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(.*)", path).groups()
         folder = self.server.models.get(name)

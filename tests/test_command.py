@@ -1,5 +1,6 @@
 """The `swarmgate` command, as an operator meets it."""
 
+import json
 import os
 import runpy
 import signal
@@ -13,6 +14,7 @@ import pytest
 
 from swarm_core.home import home_folder
 from swarm_core.net.invite import Invite
+from tests.hosting import events_of
 from tests.hub import Hub
 from tests.processes import Command, is_alive, wait_for
 from tests.tiny import save_chat_model, save_model
@@ -127,6 +129,19 @@ def test_up_leaves_no_process_behind(model, number, stage):
             assert (status, list(filter(is_alive, family))) == (0, [])
             assert "Traceback" not in up.output
             assert "WARN" not in up.output
+
+
+def test_up_lets_a_stream_finish_and_passes_on_its_log_settings(model):
+    with Command("up", model, "--servers", 1, "--port", 0, "--drain-timeout", 600, "--log-format", "json") as up:
+        url = up.expect(r"Ready: .*? at (http://[^/]+)")[1]
+        server = next(process for process in up.family()[1:] if "swarmgate" in process.cmdline())
+        assert server.environ()["SWARMGATE_LOG_FORMAT"] == "json"
+        body = ASK | {"max_tokens": 500, "stream": True, "stream_options": {"include_usage": True}}
+        with httpx.stream("POST", f"{url}/v1/chat/completions", json=body, timeout=120) as stream:
+            up.process.terminate()
+            *_, usage, last = events_of(stream)
+        assert (usage["usage"]["completion_tokens"], last, up.process.wait(60)) == (500, "[DONE]", 0)
+        assert {json.loads(line)["level"] for line in up.output.splitlines()} == {"info"}
 
 
 def test_up_restarts_a_server_that_dies(model):

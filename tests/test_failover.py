@@ -7,6 +7,7 @@ import signal
 import httpx
 import pytest
 
+from tests.hosting import samples
 from tests.hub import Hub
 from tests.processes import Command, is_alive, wait_for
 from tests.tiny import save_chat_model
@@ -99,6 +100,7 @@ def test_a_frozen_server_is_routed_round_and_taken_back(swarm, undisturbed):
 
     assert swarm.stream(freeze) == undisturbed
     assert len(swarm.serving()) == 3
+    assert samples(httpx.Client(base_url=swarm.url))["swarmgate_failovers_total", ("model", "our/tiny")] >= 1
     frozen[0].send_signal(signal.SIGCONT)
     wait_for(lambda: len(swarm.serving()) == 4)
 

@@ -9,6 +9,7 @@ import pytest
 
 from swarm_core.net.invite import Invite
 from tests.hosting import ASK, NGINX, Gunicorn, events_of, nginx, samples, stall
+from tests.hub import Hub
 from tests.processes import is_alive, wait_for
 from tests.site import Site
 from tests.tiny import save_chat_model
@@ -102,7 +103,7 @@ def test_the_nginx_site_serves_nobody_if_the_gateway_has_no_key(site, tmp_path):
     assert (refusal.status_code, refusal.json()["error"]["code"]) == (401, "no_key_set")
 
 
-def test_a_worker_through_a_slow_start_a_stalled_client_a_kill_a_bad_reload_and_a_stop(site, gate, tmp_path):
+def test_a_worker_through_a_stalled_client_a_kill_a_bad_reload_and_a_stop(site, gate, tmp_path):
     """One test, since each start takes seconds."""
     write_env(tmp_path, site, api_key=KEY, send_timeout=1)
     with (
@@ -153,9 +154,16 @@ def test_a_wrong_setting_stops_the_start(settings, message):
         assert len(gunicorn.output.splitlines()) <= 2
 
 
-def test_a_model_that_does_not_load_stops_the_start(site, tmp_path):
-    write_env(tmp_path, site, model=tmp_path)
-    with Gunicorn(cwd=tmp_path) as gunicorn:
-        assert gunicorn.process.wait(300) == 3
-        assert "config.json" in gunicorn.output
-        assert "Traceback" not in gunicorn.output
+def test_a_worker_answers_while_its_model_loads_and_stops_the_start_if_that_fails(site, tmp_path):
+    """The loop that answers is the one that tells gunicorn that the worker lives."""
+    write_env(tmp_path, site, model="our/typo")
+    with Hub() as hub:
+        hub.gate.clear()
+        with Gunicorn(cwd=tmp_path, env=hub.environment(tmp_path)) as gunicorn:
+            assert hub.asked.wait(300)
+            statuses = [httpx.get(gunicorn.url + path, timeout=60).status_code for path in ("/livez", "/health")]
+            hub.gate.set()
+            assert (statuses, gunicorn.process.wait(300)) == ([200, 503], 3)
+            assert "No folder or hub model is called our/typo" in gunicorn.output
+            assert "Traceback" not in gunicorn.output
+        hub.shutdown()

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import socket
 import subprocess
 import sys
 import threading
@@ -74,6 +75,15 @@ def test_no_key_or_prompt_shows_and_each_request_is_logged_once(site, caplog, mo
     assert [secret for secret in (KEY, COPILOT_KEY, PROMPT, site.invite) if secret in shown] == []
     assert [record.name for record in caplog.records if record.levelno >= logging.WARNING] == ["gateway.failures"]
     assert "POST /v1/engines/{engine:path}/completions 200" in caplog.text
+
+
+def test_http_1_0_counts_as_forwarded(model):
+    with Site(model) as keyless:
+        address = keyless.http.base_url.host, keyless.http.base_url.port
+        for version, status in [("1.1", b"200"), ("1.0", b"401")]:
+            with socket.create_connection(address, 60) as connection:
+                connection.sendall(f"GET /v1/models HTTP/{version}\r\nHost: localhost\r\n\r\n".encode())
+                assert connection.recv(12).endswith(status)
 
 
 def test_a_client_that_stops_reading_is_dropped_while_others_are_served(site, caplog):
