@@ -36,6 +36,7 @@ from swarm_core.speculation.drafter import Drafter, drafter_memory
 log = logging.getLogger(__name__)
 
 RETRY_LOAD_S = 60
+MOST_ADAPTERS = 256
 
 
 class Offer(NamedTuple):
@@ -44,6 +45,15 @@ class Offer(NamedTuple):
     engine: Engine
     pool: Pool
     meter: Meter
+    adapter: str = ""  # A fingerprint. An adapter's offer shares all but its model's id with its base's.
+
+    @property
+    def missing_blocks(self) -> list[range]:
+        return self.engine.missing_blocks(self.adapter)
+
+    @property
+    def context(self) -> int:
+        return self.engine.context(self.adapter)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -61,6 +71,7 @@ class Catalog:
         self, node: Node, chosen: Sequence[Checkpoint], settings: HttpSettings, memory: int | None, progress: Progress
     ) -> None:
         self.offers: dict[str, Offer] = {}  # By model id. The first is the default.
+        self._adapted: dict[str, Offer] = {}  # They stay when their servers go, as models do.
         self.settings = settings
         self.names = Names(settings, [checkpoint.name for checkpoint in chosen])
         self._node, self._chosen, self._progress = node, chosen, progress
@@ -76,12 +87,24 @@ class Catalog:
 
     @property
     def healthy(self) -> bool:
-        return any(not offer.engine.missing_blocks for offer in self.offers.values())
+        return any(not offer.missing_blocks for offer in self.offers.values())
+
+    @property
+    def named(self) -> dict[str, Offer]:
+        """The models, and then their servers' adapters."""
+        for base in self.offers.values():
+            for name, adapter in base.ring.roster.adapters.items():
+                known = self._adapted.get(name)
+                is_replaced = known and known.adapter != adapter and known.missing_blocks
+                if is_replaced or (not known and len(self._adapted) < MOST_ADAPTERS):
+                    self._adapted[name] = base._replace(model=base.model.under(name), adapter=adapter)
+        return self.offers | {name: offer for name, offer in self._adapted.items() if name not in self.offers}
 
     def find(self, name: str | None, completes: bool = False) -> Offer:
         if not self.offers:
             raise UnavailableError("The gateway has no model yet. Wait while it loads one, or start a server.")
-        return self.offers[self.names.resolve(name or "", list(self.offers), completes)]
+        offers = self.named
+        return offers[self.names.resolve(name or "", list(offers), completes)]
 
     def describe(self) -> dict[str, Any]:
         members = {peer: member for offer in self.offers.values() for peer, member in offer.ring.roster.members.items()}
@@ -120,7 +143,7 @@ class Catalog:
         self._notice(directory, None if self._chosen else tasks)
 
     def _lacks_servers(self) -> bool:
-        return not self.offers or any(offer.engine.missing_blocks for offer in self.offers.values())
+        return not self.offers or any(offer.missing_blocks for offer in self.offers.values())
 
     def _notice(self, directory: Servers, loading: asyncio.TaskGroup | None) -> None:
         offered = {offer.model.fingerprint for offer in self.offers.values()}
@@ -142,7 +165,9 @@ class Catalog:
     async def _add_from_hub(self, name: str, commit: str, fingerprint: str, tasks: asyncio.TaskGroup) -> None:
         try:
             # HubFiles, whatever the name looks like: a peer must not make us open a local path.
-            await self._add(await asyncio.to_thread(lambda: Checkpoint(HubFiles(name, commit))), tasks)
+            await self._add(
+                await asyncio.to_thread(lambda: Checkpoint(HubFiles(name, commit), self.settings.allow_pickle)), tasks
+            )
         except Exception as error:  # One model's trouble must not stop the others.
             log.warning("Can't offer %r: %s", name, error, exc_info=not isinstance(error, SwarmgateError))
             await asyncio.sleep(RETRY_LOAD_S)

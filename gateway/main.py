@@ -28,7 +28,9 @@ from swarm_core.tasks import first_to_end
 async def join_as_gateway(settings: GatewaySettings, progress: Progress) -> AsyncIterator[tuple[Node, Catalog]]:
     async with join_swarm(read_invite(settings.join), None) as node:
         servers = await read_directory(node)
-        chosen = [await open_as_in_swarm(servers, model) for model in settings.model]
+        chosen = [
+            await open_as_in_swarm(servers, model, allow_pickle=settings.allow_pickle) for model in settings.model
+        ]
         yield node, Catalog(node, chosen, settings, settings.memory, progress)
 
 
@@ -60,7 +62,7 @@ async def until_healthy(catalog: Catalog) -> Model:
     """The first model that can be served."""
     while not catalog.healthy:  # noqa: ASYNC110 - health is derived from several things
         await asyncio.sleep(0.05)
-    return next(offer.model for offer in catalog.offers.values() if not offer.engine.missing_blocks)
+    return next(offer.model for offer in catalog.offers.values() if not offer.missing_blocks)
 
 
 def http_url(listener: socket.socket) -> str:

@@ -48,7 +48,7 @@ class Meter:
             self._counted[counter] = total
         metrics.WAITING.labels(self._model).set(len(admission.waiting))
         metrics.RUNNING.labels(self._model).set(len(admission.running))
-        metrics.MISSING_BLOCKS.labels(self._model).set(sum(map(len, self._engine.missing_blocks)))
+        metrics.MISSING_BLOCKS.labels(self._model).set(sum(map(len, self._engine.missing_blocks())))
 
     async def watch(self, tokens: AsyncGenerator[Token], opens_prompt: bool, first: bool) -> AsyncGenerator[Token]:
         """One choice. Only one `opens_prompt` for each prompt, and only one is the `first` of its request."""

@@ -1,11 +1,12 @@
 """A model as the gateway holds it: tokenizer, chat template, defaults, and the two ends."""
 
 import asyncio
+import copy
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from transformers import AutoTokenizer
 
@@ -16,11 +17,12 @@ from gateway.settings import HttpSettings
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.generation.sampling import model_defaults
 from swarm_core.kernels.team import Team
-from swarm_core.models.checkpoint import Checkpoint
+from swarm_core.models.checkpoint import Checkpoint, read_json
 from swarm_core.models.ends import Ends
 from swarm_core.models.pooling import Pooling
 from swarm_core.progress import Progress
 
+PROCESSOR_TEMPLATE = "chat_template.json"  # Where some multimodal checkpoints keep theirs.
 Result = TypeVar("Result")
 
 
@@ -53,6 +55,12 @@ class Model:
         every = {token for one in listed if one is not None for token in (one if isinstance(one, list) else [one])}
         self.end_tokens: set[int] = {token for token in every if 0 <= token < self.ends.vocabulary}
 
+    def under(self, name: str) -> Self:
+        """The same under another id, for an adapter."""
+        model = copy.copy(self)
+        model.id = name
+        return model
+
     @cached_property
     def vocabulary(self) -> Vocabulary:
         """Ask for it first through `work`."""
@@ -67,6 +75,8 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     folder = checkpoint.files.tokenizer_folder()
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if not tokenizer.chat_template and (folder / PROCESSOR_TEMPLATE).is_file():
+            tokenizer.chat_template = read_json(folder / PROCESSOR_TEMPLATE)["chat_template"]
         # With no files to read, some tokenizer classes make an empty vocabulary and say nothing.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ValueError("it has no vocabulary")

@@ -3,10 +3,7 @@
 import math
 from typing import NamedTuple
 
-import torch
-
 from swarm_core.errors import SwarmgateError
-from swarm_core.machine import usable_memory
 from swarm_core.models.sizing import RUNTIME_BYTES, Sizes
 
 LEAST_TOKENS = 1024
@@ -16,10 +13,6 @@ MOST_SEQUENCES = 8  # Of the useful length. More cache than this seldom fills.
 class Capacity(NamedTuple):
     blocks: int
     cache_bytes: int
-
-
-def device_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] * 9 // 10 if device.type == "cuda" else usable_memory()
 
 
 def capacity(

@@ -8,19 +8,20 @@ import random
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from functools import partial
 
-from server.capacity import capacity, device_memory
+from server.capacity import capacity
+from server.compute import Compute
 from server.placement import better_span, first_span
 from server.service import Service
 from server.settings import ServerSettings
 from server.survey import Survey
+from server.training import Training
 from server.worker import Worker
 from swarm_core.blocks import format_blocks, parse_blocks
 from swarm_core.errors import SwarmgateError
 from swarm_core.kernels.attention import PAGE_TOKENS
-from swarm_core.kernels.team import Team
-from swarm_core.machine import machine_id, usable_cores
+from swarm_core.machine import machine_id
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.sizing import RUNTIME_BYTES, measure_sizes
 from swarm_core.net.membership import enter_swarm, invitation
@@ -30,9 +31,11 @@ from swarm_core.protocol.messages import ServerRecord, State
 from swarm_core.routing.directory import Listing, read_directory
 from swarm_core.routing.report import mismatch
 from swarm_core.routing.revisions import open_as_in_swarm
-from swarm_core.runners.interface import Hardware, Runner
-from swarm_core.runners.layers import precision
-from swarm_core.runners.loading import arithmetic, choose_device, choose_runner, measure_speed
+from swarm_core.runners.devices import choose_devices
+from swarm_core.runners.gradients import Differentiable
+from swarm_core.runners.interface import Runner
+from swarm_core.runners.loading import measure_speed
+from swarm_core.runners.ranks import Ranks
 from swarm_core.tasks import first_to_end
 
 log = logging.getLogger(__name__)
@@ -53,9 +56,12 @@ async def serve(
     """
 
     async def live(node: Node) -> None:
-        choose_device(settings.device)
+        if settings.device:
+            choose_devices(settings.device)
         servers = await read_directory(node)
-        checkpoint = await open_as_in_swarm(servers, settings.model, settings.revision, settings.disk_limit)
+        checkpoint = await open_as_in_swarm(
+            servers, settings.model, settings.revision, settings.disk_limit, settings.allow_pickle
+        )
         server = await asyncio.to_thread(
             BlockServer, node, checkpoint, settings, progress, 1 if settings.memory else sharers
         )
@@ -74,22 +80,17 @@ class BlockServer:
         """Refuses what it can before any layer is downloaded."""
         self._node, self._checkpoint, self._progress = node, checkpoint, progress
         self._survey, self._thread = Survey(node), ThreadPoolExecutor(1, "compute")
-        count, device = checkpoint.block_count, choose_device(settings.device)
+        count = checkpoint.block_count
         pinned = parse_blocks(settings.blocks) if settings.blocks else None
         if max(pinned.stop if pinned else 0, settings.num_blocks or 0) > count:
             raise SwarmgateError(
                 f"{checkpoint.name} has {count} blocks. Give --blocks or --num-blocks within 0:{count}."
             )
 
-        hardware = Hardware(
-            device, arithmetic(checkpoint, device), Team(settings.threads or usable_cores()), 0, settings.quant
-        )
         progress("compiling and checking", 0, 0)
-        self._runner_type = self._thread.submit(choose_runner, checkpoint, hardware).result()
-        sizes, memory = (
-            measure_sizes(checkpoint, hardware.dtype, settings.quant),
-            settings.memory or device_memory(device),
-        )
+        self._compute = self._thread.submit(Compute, checkpoint, settings, pinned.start if pinned else 0).result()
+        sizes = measure_sizes(checkpoint, self._compute.dtype, settings.quant)
+        memory = (settings.memory or self._compute.memory) - self._compute.overhead
         disk = settings.disk_limit if checkpoint.files.commit else float("inf")
         blocks = len(pinned) if pinned else settings.num_blocks
         length, cache_bytes = capacity(
@@ -97,7 +98,7 @@ class BlockServer:
         )
         if settings.memory and (needed := RUNTIME_BYTES + sizes.weight_bytes(length) + cache_bytes) > memory:
             raise SwarmgateError(f"{length} blocks need {needed / 2**30:.2f} GiB. Raise --memory, or take fewer.")
-        self._hardware = replace(hardware, cache_bytes=cache_bytes)
+        self._cache_bytes = cache_bytes
 
         here = [all(map(checkpoint.is_here, names)) for names in sizes.block_tensors]
         spans = [range(start, start + length) for start in range(count - length + 1)]
@@ -111,8 +112,9 @@ class BlockServer:
             start=span.start,
             end=span.stop,
             state=State.CHOOSING,
-            precision=precision(hardware),
-            machine=machine_id(str(device), node.invite.secret),
+            precision=self._compute.precision,
+            machine=machine_id(str(self._compute), node.invite.secret),
+            adapters=tuple((adapter.name, adapter.fingerprint) for adapter in self._compute.adapters),
             pinned=pinned is not None or length == count,
         )
         self.listing = Listing(node, record)
@@ -145,16 +147,19 @@ class BlockServer:
         speed = self.listing.record.speed or await asyncio.wrap_future(
             self._thread.submit(measure_speed, runner, width)
         )
-        service = Service(self._node, self._checkpoint, Worker(runner, self._thread), lambda: self.listing.record)
+        compute, worker = self._compute, Worker(runner, self._thread)
+        blocks = partial(Differentiable, self._checkpoint, runner.span, compute.devices[0], compute.adapters)
+        training = Training(blocks, compute.team.size, worker.idle)
+        service = Service(self._node, self._checkpoint, worker, training, lambda: self.listing.record)
         serving = asyncio.create_task(service.run())
         try:
             await self.listing.update(state=State.SERVING, speed=speed, cache_tokens=tokens)
             on_ready(
-                f"Serving blocks {format_blocks(runner.span)} of {self._checkpoint.name} on {self._hardware.device}, "
+                f"Serving blocks {format_blocks(runner.span)} of {self._checkpoint.name} on {compute}, "
                 f"with cache for {tokens:,} tokens."
                 + (" Others can't dial this machine, so a relay carries what they send." if self._node.hidden else "")
             )
-            return await first_to_end(self._next_span(service), _never_ends(serving))
+            return await first_to_end(self._next_span(service), _never_ends(serving), _while_whole(runner))
         finally:
             try:
                 await service.drain()
@@ -164,7 +169,7 @@ class BlockServer:
 
     async def _load(self, span: range) -> Runner:
         await self.listing.update(state=State.LOADING, start=span.start, end=span.stop)
-        loading = self._thread.submit(self._runner_type, self._checkpoint, span, self._hardware, self._progress)
+        loading = self._thread.submit(self._compute.load, span, self._cache_bytes, self._progress)
         try:
             runner: Runner = await asyncio.wrap_future(loading)
         except SwarmgateError as error:
@@ -201,3 +206,11 @@ async def _never_ends(task: asyncio.Task[None]) -> range:
     """Pass on the task's error, without cancelling it when this is cancelled."""
     await asyncio.shield(task)
     raise SwarmgateError("The server stopped serving.")
+
+
+async def _while_whole(runner: Runner) -> range:
+    """Raises once a rank has died."""
+    while isinstance(runner, Ranks):
+        runner.check()
+        await asyncio.sleep(0.5)
+    return await asyncio.Future[range]()

@@ -38,6 +38,7 @@ class Key(NamedTuple):
 class Cache:
     key: Key
     blocks: range
+    adapter: str = ""
     serial: int = -1
     idle_after: int = -1  # Abandoned steps up to this serial may come after the news that it is idle.
     length: int = 0  # Tokens that are computed, without those of a pass under way.
@@ -73,8 +74,8 @@ class Scheduler:
 
     def cache_for(self, step: Step) -> Cache:
         cache = self.caches.get(Key.of(step)) or self._open(step)
-        if cache.blocks != step.route[0].blocks:
-            raise RefusedError(Problem.BAD_REQUEST, "the session was opened for other blocks")
+        if (cache.blocks, cache.adapter) != (step.route[0].blocks, step.adapter):
+            raise RefusedError(Problem.BAD_REQUEST, "the session was opened for other blocks or another adapter")
         if step.serial <= cache.serial:
             raise RefusedError(Problem.BAD_REQUEST, "a later step has come already")
         if step.replay and step.end > cache.length:
@@ -156,10 +157,14 @@ class Scheduler:
             raise RefusedError(Problem.EVICTED, "it has no such session")
         if len(self.caches) >= MAX_CACHES and not self._evict_idle():
             raise RefusedError(Problem.FULL, f"it has {MAX_CACHES} sessions")
-        cache = Cache(key, blocks)
+        cache = Cache(key, blocks, step.adapter)
         if step.parent is not None:
             parent = self.caches.get(key._replace(session=step.parent))
-            if parent is None or parent.blocks != blocks or parent.length < step.start:
+            if (
+                parent is None
+                or (parent.blocks, parent.adapter) != (blocks, step.adapter)
+                or parent.length < step.start
+            ):
                 raise RefusedError(Problem.EVICTED, "it no longer has the session to fork")
             cache.length, cache.pages = step.start, self.pages.share(parent.pages, step.start)
         self.caches[key] = cache

@@ -10,6 +10,7 @@ import msgspec
 from torch import Tensor
 
 from server.scheduler import Key, RefusedError
+from server.training import Training
 from server.worker import Outputs, Worker
 from swarm_core.blocks import format_blocks
 from swarm_core.models.checkpoint import Checkpoint
@@ -18,10 +19,14 @@ from swarm_core.net.link import Link
 from swarm_core.net.node import Node
 from swarm_core.protocol.frames import ProtocolError
 from swarm_core.protocol.messages import (
+    MAX_DERIVED_BLOCKS,
+    MAX_DERIVED_TOKENS,
     Answers,
     Attach,
     Batch,
     Close,
+    Derive,
+    Derived,
     Failure,
     Idle,
     LinkLost,
@@ -40,7 +45,10 @@ DRAIN_S = 30
 
 
 class Service:
-    def __init__(self, node: Node, checkpoint: Checkpoint, worker: Worker, record: Callable[[], ServerRecord]) -> None:
+    def __init__(
+        self, node: Node, checkpoint: Checkpoint, worker: Worker, training: Training, record: Callable[[], ServerRecord]
+    ) -> None:
+        self._training = training
         self._node, self._worker, self._scheduler, self._record = node, worker, worker.scheduler, record
         self._width, self._context = checkpoint.config.hidden_size, context_length(checkpoint.config)
         self._gateways: dict[str, Link] = {}
@@ -51,7 +59,7 @@ class Service:
     async def run(self) -> None:
         self._node.listener = self
         try:
-            await first_to_end(self._worker.run(self._pass_on, self._refuse), self._report())
+            await first_to_end(self._worker.run(self._pass_on, self._refuse), self._training.run(), self._report())
         finally:
             self._node.listener = None
             links, self._gateways, self._neighbours = [*self._gateways.values(), *self._neighbours.values()], {}, {}
@@ -89,6 +97,8 @@ class Service:
                 self._scheduler.rest(Key(link.peer, *cache), serial)
             case Attach(caches):
                 self._attach(link, {Key(link.peer, *cache) for cache in caches})
+            case Derive():
+                self._derive(link, message, payload)
             case _:
                 raise ProtocolError(f"a server takes no {type(message).__name__}")
 
@@ -129,7 +139,9 @@ class Service:
             if step.gateway not in self._gateways:
                 continue  # Nobody would close its cache, or hear a refusal. The gateway sees its link down.
             try:
-                self._check(fingerprint, step)
+                self._check(fingerprint, step.route[0].blocks, step.adapter)
+                if step.keep > step.size or step.end > self._context:
+                    raise RefusedError(Problem.BAD_REQUEST, "a step exceeds the context, or keeps too many rows")
                 if step.replay:
                     replayed.append((step, self._worker.replay(step)))
                 else:
@@ -138,16 +150,25 @@ class Service:
                 self._refuse(step, refusal)
         self._pass_on(replayed)
 
-    def _check(self, fingerprint: str, step: Step) -> None:
-        hop, own = step.route[0], self._record()
+    def _derive(self, link: Link, request: Derive, payload: bytearray) -> None:
+        rows = request.sequences * request.length
+        tensors = decode_rows(payload, [(rows, "float32")] * (1 + request.backward), self._width)
+        try:
+            self._check(request.fingerprint, request.blocks, request.adapter)
+            if rows > MAX_DERIVED_TOKENS or len(request.blocks) > MAX_DERIVED_BLOCKS or request.length > self._context:
+                raise RefusedError(Problem.BAD_REQUEST, "a request for gradients is too large")
+            self._training.submit(link, request, tensors)
+        except RefusedError as refusal:
+            link.send(Derived(request.serial, refusal.problem, str(refusal)))
+
+    def _check(self, fingerprint: str, blocks: range, adapter: str) -> None:
+        own = self._record()
         if fingerprint != own.fingerprint:
             raise RefusedError(Problem.BAD_REQUEST, "it holds another checkpoint")
-        if not own.start <= hop.start < hop.end <= own.end:
-            raise RefusedError(
-                Problem.BAD_REQUEST, f"it holds {format_blocks(own.span)}, not {format_blocks(hop.blocks)}"
-            )
-        if step.keep > step.size or step.end > self._context:
-            raise RefusedError(Problem.BAD_REQUEST, "a step does not fit the model's context, or keeps too many rows")
+        if not own.start <= blocks.start < blocks.stop <= own.end:
+            raise RefusedError(Problem.BAD_REQUEST, f"it holds {format_blocks(own.span)}, not {format_blocks(blocks)}")
+        if not own.has(adapter):
+            raise RefusedError(Problem.BAD_REQUEST, "it has no such adapter")
 
     def _pass_on(self, outputs: Outputs) -> None:
         """One frame for each destination, since a batch that splits makes the next hop read its weights twice."""

@@ -1,11 +1,13 @@
 """The settings of `swarmgate serve`."""
 
+import re
 from typing import Self
 
 from pydantic import ByteSize, Field, field_validator, model_validator
 
 from swarm_core.blocks import parse_blocks
-from swarm_core.settings import DEFAULT_DISK_LIMIT, ComputeSettings, NodeSettings
+from swarm_core.protocol.messages import MAX_ADAPTERS
+from swarm_core.settings import DEFAULT_DISK_LIMIT, CommaSeparated, ComputeSettings, NodeSettings
 
 
 class TuningSettings(ComputeSettings):
@@ -15,7 +17,13 @@ class TuningSettings(ComputeSettings):
     """Branch, tag or commit of a hub model (default: the one that the swarm uses, else main)."""
 
     device: str | None = None
-    """cpu, mps, cuda or cuda:N (default: the best one here)."""
+    """cpu, mps, cuda or cuda:N, or several with commas between them (default: the best one here)."""
+
+    tensor_parallel: bool = False
+    """Split every layer among the devices, in place of giving each some of the layers."""
+
+    adapter: CommaSeparated = []
+    """NAME=REPO_OR_FOLDER: also serve this LoRA adapter, as a model of that name. May be repeated."""
 
     memory: ByteSize | None = Field(None, gt=0)
     """Memory for a server, such as 20GiB (default: 90 percent of what is free, or 75 percent of a Mac's)."""
@@ -25,6 +33,21 @@ class TuningSettings(ComputeSettings):
 
     disk_limit: ByteSize = Field(ByteSize(DEFAULT_DISK_LIMIT), gt=0)
     """Most disk space for downloaded tensors; the longest unused go first (default: 200GiB)."""
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        return {name.strip(): source.strip() for name, _, source in (given.partition("=") for given in self.adapter)}
+
+    @model_validator(mode="after")
+    def _check_tuning(self) -> Self:
+        if self.tensor_parallel and "," not in (self.device or ""):
+            raise ValueError("--tensor-parallel needs several devices. Give --device cuda:0,cuda:1, for example")
+        is_named = all(re.fullmatch(r"[\w./:-]{1,100}", name) and source for name, source in self.adapters.items())
+        if not is_named or len({name.lower() for name in self.adapters}) < len(self.adapter):
+            raise ValueError("Give --adapter NAME=REPO_OR_FOLDER, each with its own NAME of letters, digits and ._-/:")
+        if len(self.adapter) > MAX_ADAPTERS:
+            raise ValueError(f"Give --adapter at most {MAX_ADAPTERS} times")
+        return self
 
 
 class ServerSettings(TuningSettings, NodeSettings):

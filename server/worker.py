@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
@@ -30,6 +31,7 @@ class Worker:
         self._runner, self._thread = runner, thread
         self._arrival = asyncio.Event()
         self._passes, self._busy = 0, False
+        self.idle = threading.Event()
         self.queue_s = self.compute_s = 0.0
 
     @property
@@ -50,7 +52,9 @@ class Worker:
             self._arrival.clear()
             batch = self.scheduler.start_pass(refuse)
             if not batch:
+                self.idle.set()
                 await self._arrival.wait()
+                self.idle.clear()
                 continue
             self._passes, self._busy = self._passes + 1, True
             started_at = time.monotonic()
@@ -75,7 +79,7 @@ class Worker:
             pass_on([(work.step, rows) for work, rows in sound.items()])
 
     def _compute(self, batch: list[Work]) -> Sequence[Tensor]:
-        segments = [Segment(work.step.start, work.step.size, work.cache.pages) for work in batch]
+        segments = [Segment(work.step.start, work.step.size, work.cache.pages, work.cache.adapter) for work in batch]
         given = batch[0].rows if len(batch) == 1 else torch.cat([work.rows for work in batch])
         hidden = self._runner.run(given, segments, batch[0].cache.blocks)
         self._runner.store.outputs.numpy()[[slot for segment in segments for slot in segment.slots]] = hidden.numpy()

@@ -112,6 +112,9 @@ class ComputeSettings(Settings):
     quant: Quant = "none"
     """none, int8 or int4: shrink the weights while loading, at some cost in quality (default: none)."""
 
+    allow_pickle: bool = False
+    """Read a model that has only pytorch_model.bin. Only tensors are unpickled, but trust its source."""
+
 
 class JoinSettings(Settings):
     join: str = Field(repr=False)

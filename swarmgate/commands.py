@@ -64,11 +64,14 @@ async def up(settings: UpSettings) -> None:
         from swarm_core.net.node import join_swarm
         from swarm_core.routing.revisions import open_as_in_swarm
 
-        checkpoint = await open_as_in_swarm({}, settings.model, settings.revision, settings.disk_limit)
+        checkpoint = await open_as_in_swarm(
+            {}, settings.model, settings.revision, settings.disk_limit, settings.allow_pickle
+        )
         count = settings.servers or min(DEFAULT_SERVERS, checkpoint.block_count)
         if count > checkpoint.block_count:
             raise SwarmgateError(f"{checkpoint.name} has {checkpoint.block_count} blocks. Give --servers that or less.")
-        await asyncio.to_thread(lambda: checkpoint.fingerprint)  # Fetched once here, and read from disk by the rest.
+        if not checkpoint.is_pickled:  # Its samples are fetched once here, and read from disk by the rest.
+            await asyncio.to_thread(lambda: checkpoint.fingerprint)
 
         # model_construct fills in defaults, so no SWARMGATE_* variable meant for `up` reaches a node.
         lasting = NodeSettings.model_construct(new_swarm=True, invite_file=settings.invite_file)

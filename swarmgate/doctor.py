@@ -129,9 +129,9 @@ def check_device(name: str | None) -> Finding:
     try:
         import torch
 
-        from swarm_core.runners.loading import choose_device
+        from swarm_core.runners.devices import choose_devices
 
-        device = choose_device(name)
+        device = choose_devices(name)[0]
     except SwarmgateError as error:
         return Finding("FAIL", "device", str(error))
     except (ImportError, OSError) as error:

@@ -5,11 +5,13 @@ import contextlib
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from transformers import GenerationConfig
 
 from server.service import Service
+from server.training import Training
 from server.worker import Worker
 from swarm_core.generation.admission import Limits
 from swarm_core.generation.engine import Engine
@@ -23,7 +25,9 @@ from swarm_core.net.invite import Invite
 from swarm_core.net.node import join_swarm
 from swarm_core.protocol.messages import ServerRecord, Status
 from swarm_core.routing.pace import Pace
+from swarm_core.runners.devices import CPU
 from swarm_core.runners.fused import FusedRunner
+from swarm_core.runners.gradients import Differentiable
 from swarm_core.runners.interface import Hardware
 from swarm_core.sessions.pool import Pool, PoolLimits
 from swarm_core.sessions.ring import Ring
@@ -65,30 +69,32 @@ class Inbox:
         return await asyncio.wait_for(self._heard.get(), 30)
 
 
-class WatchedRunner(FusedRunner):
-    def __init__(self, *arguments):
+class WatchedRunner:
+    def __init__(self, runner):
+        self.inner, self.span, self.store, self.progress = runner, runner.span, runner.store, runner.progress
         self.passes, self.computed, self.gate = [], 0, threading.Event()
         self.tamper = lambda hidden: hidden
         self.gate.set()
-        super().__init__(*arguments)
-        self.passes, self.computed = [], 0
 
     def run(self, hidden, segments, blocks):
         self.passes.append([segment.size for segment in segments])
         self.computed += len(hidden) * len(blocks)
         assert self.gate.wait(60)
-        return self.tamper(super().run(hidden, segments, blocks))
+        return self.tamper(self.inner.run(hidden, segments, blocks))
 
 
 class Server:
-    def __init__(self, node, checkpoint, span, pages, speed):
-        self.node = node
-        self.runner = WatchedRunner(checkpoint, span, Hardware(torch.device("cpu"), torch.float32, Team(1), 32 << 20))
+    def __init__(self, node, checkpoint, span, pages, speed, runner_type, adapters):
+        self.node, options = node, {"adapters": adapters} if adapters else {}
+        hardware = Hardware(CPU, torch.float32, Team(1), 32 << 20)
+        self.runner = WatchedRunner(runner_type(checkpoint, span, hardware, **options))
         self.worker = Worker(self.runner, ThreadPoolExecutor(1))
         self.worker.scheduler.pages.__init__(pages, self.runner.store.release, self.runner.store.copy)
         self._fields = ("m", None, checkpoint.fingerprint, checkpoint.block_count, span.start, span.stop)
         self._options = {"cache_tokens": pages * PAGE_TOKENS, "speed": speed}
-        self.service = Service(node, checkpoint, self.worker, self.record)
+        self._options["adapters"] = tuple((adapter.name, adapter.fingerprint) for adapter in adapters)
+        self.training = Training(partial(Differentiable, checkpoint, span, CPU, adapters), 1, self.worker.idle)
+        self.service = Service(node, checkpoint, self.worker, self.training, self.record)
 
     def record(self):
         return ServerRecord(*self._fields, **self._options, contact=self.node.contact)
@@ -113,10 +119,10 @@ class Gateway:
         self.ring.roster.meet({server.node.id: server.record() for server in servers})
         await until(lambda: {server.node.id for server in servers} <= self.ring.roster.answering.keys())
 
-    def stream(self, tokens, count, processors=(), owner="", typing=False):
+    def stream(self, tokens, count, processors=(), owner="", typing=False, adapter=""):
         greedy = sampling_config(GenerationConfig(), {"temperature": 0, "max_new_tokens": count})
         sampler = Sampler(self.ends.model, Sampling(greedy, processors), len(tokens), None)
-        return self.engine.generate(tokens, sampler, Tenant(self.pool, owner, typing), first=True)
+        return self.engine.generate(tokens, sampler, Tenant(self.pool, owner, typing, adapter), first=True)
 
     async def generate(self, *arguments, after=0, then=None, **options):
         """Calls `then` once `after` tokens have come."""
@@ -146,9 +152,10 @@ class Swarm(contextlib.AsyncExitStack):
         self.invite = self.invite if self.invite.addresses else node.invite
         return node
 
-    async def serve(self, *spans, pages=64, speed=1000.0, listening=LOOPBACK):
+    async def serve(self, *spans, pages=64, speed=1000.0, listening=LOOPBACK, runner=FusedRunner, adapters=()):
         for span in spans:
-            self.servers.append(Server(await self.node(listening), self.checkpoint, range(*span), pages, speed))
+            node = await self.node(listening)
+            self.servers.append(Server(node, self.checkpoint, range(*span), pages, speed, runner, adapters))
             self.background(self.servers[-1].service.run())
             self.callback(self.servers[-1].runner.gate.set)
         return self.servers[-len(spans) :]

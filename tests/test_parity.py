@@ -16,6 +16,7 @@ from swarm_core.runners.fused import FusedRunner
 from swarm_core.runners.generic import GenericRunner
 from swarm_core.runners.interface import Hardware, Segment
 from swarm_core.runners.loading import choose_runner
+from swarm_core.runners.separate import SeparateRunner
 from tests.tiny import reference, save_model
 
 CPU = torch.device("cpu")
@@ -27,6 +28,14 @@ FAMILIES = [
     *["gpt_bigcode", "gpt2", "gpt_neox", "opt", "olmo2", "smollm3", "glm4", "cohere", "stablelm", "deepseek_v3"],
     *["gpt_oss", "falcon", "codegen", "gptj"],
 ]
+SEPARATE = {
+    "bloom": {},
+    "falcon with alibi": {"alibi": True},
+    "qwen3_next": {},
+    "qwen3_5_text": {},
+    "mamba2": {},
+    "falcon_h1": {},
+}
 SLIDING = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 2}
 ORIGINAL = {"original_max_position_embeddings": 32}
 
@@ -78,18 +87,20 @@ def assert_parity(folder, runner_type, hardware=HARDWARE, tolerance=1e-4):
         expected = {"long": model(torch.tensor([long])).logits[0], "short": model(torch.tensor([short])).logits[0]}
     ends = Ends(checkpoint, hardware.team)
     # Block 1 is on both servers, so the second runs part of its span, and in two calls.
-    first, second = runner_type(checkpoint, range(2), hardware), runner_type(checkpoint, range(1, 4), hardware)
-    route = [(first, range(2)), (second, range(2, 3)), (second, range(3, 4))]
+    first, second = (runner_type(checkpoint, span, hardware) for span in (range(2), range(1, checkpoint.block_count)))
+    route = [(first, range(2)), (second, range(2, 3)), (second, range(3, checkpoint.block_count))]
     for runner, _ in route:
-        runner.store.tensor[:6] = torch.nan  # What an earlier session left must not matter.
+        if hasattr(runner.store, "tensor"):
+            runner.store.tensor[:15] = torch.nan  # What an earlier session left must not matter.
     pages = {"long": [4, 0, 2], "short": [3]}
 
     def run(*steps, tokens=None):
         ids = [t for name, a, b in steps for t in (tokens or {"long": long, "short": short}[name])[a:b]]
         positions = [position for _, a, b in steps for position in range(a, b)]
         hidden = ends.embed(ids, positions) if ids else torch.empty(0, ends.width)
-        for runner, blocks in route:
-            hidden = runner.run(hidden, [Segment(a, b - a, pages[name]) for name, a, b in steps], blocks)
+        for hop, (runner, blocks) in enumerate(route):
+            segments = [Segment(a, b - a, [5 * hop + page for page in pages[name]]) for name, a, b in steps]
+            hidden = runner.run(hidden, segments, blocks)
         assert hidden.shape == (len(ids), ends.width)
         if ids and not tokens:
             wanted = torch.cat([expected[name][a:b] for name, a, b in steps])
@@ -105,7 +116,6 @@ def assert_parity(folder, runner_type, hardware=HARDWARE, tolerance=1e-4):
     run(("long", 89, 90))
     run(("long", 80, 87), ("short", 3, 5))  # Steps with guesses, of two sizes.
     run(("long", 5, 6), ("short", 2, 3))
-    return first
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -141,16 +151,14 @@ def test_longrope_is_capped_at_its_original_context(tmp_path):
     assert context_length(open_checkpoint(str(save_model(tmp_path, family, switches=switches))).config) == 100
 
 
-@pytest.mark.parametrize(
-    ("family", "switches"),
-    [
-        ("bloom", {}),
-        ("falcon", {"alibi": True}),
-        ("qwen3_next", {}),
-        ("bert", {}),  # It runs without an error, but looks ahead.
-    ],
-)
-def test_an_architecture_that_packing_breaks_is_refused_by_name(tmp_path, family, switches):
-    checkpoint = open_checkpoint(str(save_model(tmp_path, family, switches=switches)))
-    with pytest.raises(SwarmgateError, match=f"architecture '{family}'"):
+@pytest.mark.parametrize("name", SEPARATE)
+def test_an_architecture_that_packing_breaks_gets_a_cache_for_each_session(tmp_path, name):
+    checkpoint = open_checkpoint(str(save_model(tmp_path, name.split()[0], switches=SEPARATE[name])))
+    assert choose_runner(checkpoint, HARDWARE) is SeparateRunner
+    assert_parity(tmp_path, SeparateRunner)
+
+
+def test_an_architecture_that_no_runner_gets_right_is_refused_by_name(tmp_path):
+    checkpoint = open_checkpoint(str(save_model(tmp_path, "bert")))  # It runs without an error, but looks ahead.
+    with pytest.raises(SwarmgateError, match="architecture 'bert'"):
         choose_runner(checkpoint, HARDWARE)

@@ -59,7 +59,7 @@ async def test_a_reply_waits_for_a_server_that_is_started_later(swarm, expected)
     _, lost = await swarm.serve((0, 2), (2, 4))
     gateway = await swarm.gateway()
     reply = asyncio.create_task(gateway.generate(PROMPT, COUNT, after=10, then=lost.kill))
-    await until(lambda: gateway.engine.missing_blocks)
+    await until(gateway.engine.missing_blocks)
     await gateway.meet(await swarm.serve((1, 4)))
     assert await reply == expected
 

@@ -41,7 +41,7 @@ async def test_replicas_share_the_load_and_do_not_wait_for_each_other(swarm, gre
 async def test_requests_that_outgrow_the_cache_take_turns_across_two_gateways(swarm, greedy):
     servers = await swarm.serve(*THREE, pages=5)
     gateways = [await swarm.gateway(), await swarm.gateway()]
-    assert gateways[0].engine.context == 160
+    assert gateways[0].engine.context() == 160
     prompts = [prompt(seed, 30) for seed in range(6)]
     replies = await asyncio.gather(*(gateways[i % 2].generate(tokens, 90) for i, tokens in enumerate(prompts)))
     assert replies == [greedy(tokens, 90) for tokens in prompts]

@@ -28,6 +28,22 @@ def save_chat_model(folder, **sizes):
     return save_model(folder, sizes={"vocab_size": len(tokenizer), "max_position_embeddings": 4096, **sizes})
 
 
+def save_adapter(folder, base, seed=0, **options):
+    """A LoRA adapter that changes the output plainly."""
+    import peft
+
+    torch.manual_seed(seed)
+    options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "init_lora_weights": False, **options}
+    peft.get_peft_model(reference(base), peft.LoraConfig(**options)).save_pretrained(folder)
+    return folder
+
+
+def adapted(base, adapter):
+    import peft
+
+    return peft.PeftModel.from_pretrained(reference(base), adapter)
+
+
 def reference(model):
     return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
 

@@ -79,7 +79,7 @@ async def complete_body(request: Request, body: CompletionBody, trims: bool) -> 
     check_request(context, body, len(body.prompt))
     if body.candidates < body.n or (body.stream and body.candidates > body.n):
         raise invalid("best_of", "'best_of' may not be less than 'n', nor more than 'n' in a stream.")
-    model, length = context.offer.model, context.offer.engine.context
+    model, length = context.offer.model, context.offer.context
     if body.suffix and (body.echo or not all(isinstance(given, str) for given in body.prompt)):
         raise invalid("suffix", "'suffix' can't be used with 'echo', or with a prompt of token ids.")
     room = prompt_room(length, body.token_limit)

@@ -19,4 +19,4 @@ def context_of(request: Request, model: str | None, typing: bool = False) -> Con
     """`typing` is for the routes that editors call."""
     catalog: Catalog = request.app.state.catalog
     offer = catalog.find(model, completes=typing)
-    return Context(offer, catalog.settings, Tenant(offer.pool, request.scope["owner"], typing))
+    return Context(offer, catalog.settings, Tenant(offer.pool, request.scope["owner"], typing, offer.adapter))

@@ -96,7 +96,7 @@ async def conversation_prompt(context: Context, body: ConversationBody, ask: Ask
         cure = "Use /v1/completions, or give the gateway a --chat-template."
         raise invalid("model", f"The 'model' {model.id} has no chat template. {cure}")
     characters = sum(len(message["content"]) for message in ask.messages)
-    refuse_oversized(characters, model.longest_token, context.offer.engine.context, ask.messages_param)
+    refuse_oversized(characters, model.longest_token, context.offer.context, ask.messages_param)
     return await model.work(_prompt, model, model.template, body, ask)
 
 

@@ -24,7 +24,7 @@ async def complete_with_engine(request: Request, engine: str) -> Response:
     """Copilot's engines are named after GitHub's models, so any name that isn't ours means the default."""
     body = await read_body(request, CompletionBody)
     catalog = request.app.state.catalog
-    body.model = body.model or (engine if catalog.names.is_known(engine, list(catalog.offers)) else None)
+    body.model = body.model or (engine if catalog.names.is_known(engine, list(catalog.named)) else None)
     return await complete_body(request, body, trims=True)
 
 
@@ -51,7 +51,7 @@ async def fill_in(request: Request) -> Response:
     context = context_of(request, body.model, typing=True)
     check_request(context, body)
     model, gap = context.offer.model, Gap(body.prompt, body.suffix, "prompt")
-    prompt = await model.work(gap_prompt, context, body, gap, context.offer.engine.context)
+    prompt = await model.work(gap_prompt, context, body, gap, context.offer.context)
     return respond(
         Chat(model, body, body.n), await start_reply(context, body, [prompt], DEFAULT_MAX_TOKENS), body.stream
     )

@@ -35,7 +35,7 @@ class EmbeddingBody(Body):
 async def create_embeddings(request: Request) -> Response:
     body = await read_body(request, EmbeddingBody)
     offer, settings, _ = context_of(request, body.model)
-    model, engine, length = offer.model, offer.engine, offer.engine.context
+    model, engine, length = offer.model, offer.engine, offer.context
     check_limit("input", len(body.input), settings.max_prompts, "--max-prompts")
     if (body.dimensions or 0) > (width := model.ends.width * len(model.pooling.modes)):
         raise invalid("dimensions", f"'dimensions' may be at most {width} for this model.")
@@ -54,7 +54,8 @@ async def create_embeddings(request: Request) -> Response:
     engine.admission.check_ready(len(inputs[0]), len(inputs[0]))
 
     async def answer() -> Json:
-        tenant = Tenant(Pool(PoolLimits(sessions=0)))  # Documents are embedded once, and would push chats out.
+        # Documents are embedded once, and would push chats out.
+        tenant = Tenant(Pool(PoolLimits(sessions=0)), adapter=offer.adapter)
         todo, vectors = iter(enumerate(inputs)), dict[int, Json]()
 
         async def work() -> None:

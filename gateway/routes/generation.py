@@ -58,7 +58,7 @@ async def start_reply(
 ) -> Choices:
     """The work starts when the events are first read."""
     offer = context.offer
-    samplings = await offer.model.work(_samplings, context, body, prompts, offer.engine.context, default_limit)
+    samplings = await offer.model.work(_samplings, context, body, prompts, offer.context, default_limit)
     offer.engine.admission.check_ready(len(prompts[0].tokens), len(prompts[0].tokens) + 1)
     choices: list[Callable[[], Events]] = []
     for prompt, sampling in zip(prompts, samplings, strict=True):

@@ -107,6 +107,6 @@ async def infill(request: Request) -> Response:
     seconds = body.t_max_predict_ms / 1000 if body.t_max_predict_ms > 0 else None
     gap = Gap(body.input_prefix + body.prompt, body.input_suffix, "input_prefix", files, body.n_indent, seconds)
     model = context.offer.model
-    prompt = await model.work(gap_prompt, context, body, gap, context.offer.engine.context)
+    prompt = await model.work(gap_prompt, context, body, gap, context.offer.context)
     choices = await start_reply(context, body, [prompt], DEFAULT_MAX_TOKENS)
     return respond(Infill(model.id, body, prompt.truncated), choices, body.stream)

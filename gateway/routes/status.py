@@ -18,8 +18,9 @@ router = APIRouter()
 @router.get("/v1/models")
 async def list_models(request: Request) -> JSONResponse:
     catalog: Catalog = request.app.state.catalog
-    aliased = {alias: catalog.offers[model] for alias, model in catalog.names.aliases(list(catalog.offers)).items()}
-    models = [_describe(offer) | {"id": name} for name, offer in (catalog.offers | aliased).items()]
+    offers = catalog.named
+    aliased = {alias: offers[model] for alias, model in catalog.names.aliases(list(offers)).items()}
+    models = [_describe(offer) | {"id": name} for name, offer in (offers | aliased).items()]
     return JSONResponse({"object": "list", "data": models})
 
 
@@ -34,7 +35,7 @@ async def health(request: Request) -> JSONResponse:
     if catalog.healthy:
         return JSONResponse({"status": "ok"})
     reasons = [
-        f"No server holds blocks {format_blocks(*offer.engine.missing_blocks)} of {name}."
+        f"No server holds blocks {format_blocks(*offer.missing_blocks)} of {name}."
         for name, offer in catalog.offers.items()
     ]
     error = ApiError(503, "model_unavailable", " ".join(reasons) or "The gateway has no model yet.")
@@ -66,5 +67,6 @@ def _describe(offer: Offer) -> dict[str, Any]:
         "object": "model",
         "created": offer.model.created,
         "owned_by": owner if slash else "swarmgate",
-        "max_model_len": offer.engine.context,
+        "max_model_len": offer.context,
+        **({"parent": offer.engine.ends.checkpoint.name} if offer.adapter else {}),
     }

@@ -43,7 +43,7 @@ async def tokenize(request: Request) -> Json:
         tokens = await model.work(encode_text, model.tokenizer, text)
     else:
         tokens = await model.work(lambda: model.tokenizer.encode(text, add_special_tokens=False))
-    return {"tokens": tokens, "count": len(tokens), "max_model_len": context.offer.engine.context}
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": context.offer.context}
 
 
 @router.post("/detokenize", response_model=None)

@@ -36,12 +36,12 @@ class Admission:
     def jobs(self) -> list[Job]:
         return [*self.running, *self.waiting]
 
-    def check_ready(self, tokens: int, max_length: int) -> None:
-        if missing := self._ring.missing_blocks:
-            raise self._no_server(missing)
+    def check_ready(self, tokens: int, max_length: int, adapter: str = "") -> None:
+        if missing := self._ring.missing_blocks(adapter):
+            raise self._no_server(missing, adapter)
         queued = [job for job in self.waiting if not job.leader]
         if len(self.waiting) >= self._limits.max_queue or not self._limits.queue_timeout:
-            start = self._ring.choose(tokens, max_length, {})
+            start = self._ring.choose(tokens, max_length, {}, adapter)
             crowded = len(self.jobs) >= MAX_RUNNING
             if queued or crowded or (start and not start.has_room):
                 raise OverloadedError(f"{self._name} is busy, and no more requests may wait. Try again shortly.")
@@ -66,7 +66,7 @@ class Admission:
                 job.advanced_at, job.stranded_at = job.advanced_at or now, None
                 job.cached = place.session.confirmed if job.cached is None else job.cached
             elif place == Wait.FOR_SERVER:
-                self._strand(job, self._ring.missing_blocks, now)
+                self._strand(job, self._ring.missing_blocks(job.tenant.adapter), now)
             elif place == Wait.FOR_ROOM:
                 blocked = True
                 limit = PAUSE_S if job.advanced_at else self._limits.queue_timeout
@@ -83,7 +83,7 @@ class Admission:
             if not job.laps and (missing := self._ring.mend(entry.session, job.max_length)):
                 if job.stranded_at is None:
                     self._ring.rest(entry.session)
-                self._strand(job, self._ring.missing_blocks or missing, now)
+                self._strand(job, self._ring.missing_blocks(job.tenant.adapter) or missing, now)
             else:
                 whole[job], job.stranded_at = entry.session, None
         return whole
@@ -139,12 +139,12 @@ class Admission:
     def _strand(self, job: Job, missing: list[range], now: float) -> None:
         job.stranded_at = job.stranded_at or now
         if now - job.stranded_at >= self._limits.recovery_timeout:
-            self.end(job, self._no_server(missing))
+            self.end(job, self._no_server(missing, job.tenant.adapter))
 
-    def _no_server(self, missing: list[range]) -> UnavailableError:
+    def _no_server(self, missing: list[range], adapter: str) -> UnavailableError:
         if not missing:
             return UnavailableError(f"The servers left can't hold this request. Ask {self._name} for fewer tokens.")
         return UnavailableError(
-            f"No server holds blocks {format_blocks(*missing)} of {self._name}. "
-            f"Start one: swarmgate serve {self._name} --join INVITE"
+            f"No server holds blocks {format_blocks(*missing)} of {self._name}{' with this adapter' * bool(adapter)}. "
+            f"Start one: swarmgate serve {self._name} --join INVITE{' --adapter NAME=SOURCE' * bool(adapter)}"
         )

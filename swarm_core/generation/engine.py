@@ -31,22 +31,20 @@ class Engine:
         self, name: str, ends: Ends, ring: Ring, thread: Executor, limits: Limits, drafting: Drafting | None = None
     ) -> None:
         self.ends, self._ring, self._thread = ends, ring, thread
-        self._speculates, self._drafting = limits.speculation, drafting
+        self.limits, self.deriving, self._drafting = limits, ring.deriving, drafting
         self.admission = Admission(name, ring, limits)
         self.laps = Laps(ends, ring, self.admission, self.compute)
 
-    @property
-    def missing_blocks(self) -> list[range]:
-        return self._ring.missing_blocks
+    def missing_blocks(self, adapter: str = "") -> list[range]:
+        return self._ring.missing_blocks(adapter)
 
-    @property
-    def context(self) -> int:
+    def context(self, adapter: str = "") -> int:
         """The longest sequence that the model allows and a route can hold."""
-        return min(self.ends.context, self._ring.longest_sequence or self.ends.context)
+        return min(self.ends.context, self._ring.longest_sequence(adapter) or self.ends.context)
 
     def generate(self, prompt: Sequence[int], sampler: Sampler, tenant: Tenant, first: bool) -> AsyncGenerator[Token]:
         """Closing the generator cancels the work. Only the `first` job of a request is refused by a full queue."""
-        guesses = Guesses(prompt, sampler.max_length, self._drafting is not None) if self._speculates else None
+        guesses = Guesses(prompt, sampler.max_length, self._drafting is not None) if self.limits.speculation else None
         return self._results(Job(list(prompt), len(prompt) - 1, tenant, sampler, guesses), first)
 
     def rows(self, tokens: Sequence[int], start: int, tenant: Tenant) -> AsyncGenerator[Tensor]:
@@ -83,7 +81,7 @@ class Engine:
 
     async def _results(self, job: Job, first: bool) -> AsyncGenerator[Any]:
         if first:
-            self.admission.check_ready(len(job.tokens), job.max_length)
+            self.admission.check_ready(len(job.tokens), job.max_length, job.tenant.adapter)
         self.admission.add(job)
         try:
             while (item := await job.output.get()) is not None:

@@ -18,6 +18,7 @@ class Tenant(NamedTuple):
     pool: Pool
     owner: str = ""
     typing: bool = False
+    adapter: str = ""  # A fingerprint.
 
 
 @dataclass(eq=False)

@@ -55,7 +55,8 @@ class Laps:
         try:
             tokens = [token for part in parts for token in part.tokens]
             positions = [part.step.start + row for part in parts for row in range(part.step.rows)]
-            if self._ends.is_plain:  # Quicker than a change of threads, and it need not wait for another lap's head.
+            # Quicker than a change of threads, and it need not wait for another lap's head.
+            if self._ends.is_plain and min(tokens, default=0) >= 0:
                 hidden = self._ends.embed(tokens, positions)
             else:
                 hidden = await self._compute(self._ends.embed, tokens, positions)

@@ -16,14 +16,14 @@ class Wait(Enum):
 
 
 def seat(job: Job, ring: Ring) -> Entry | Wait:
-    pool, owner, typing = job.tenant
+    pool, owner, typing, adapter = job.tenant
     if job.leader and job.leader[0] in pool.entries and _is_coming(*job.leader):
         return Wait.FOR_PREFILL
 
     def is_worth(length: int, beyond: int) -> bool:
         return length > beyond and (length - beyond >= WORTH_REUSING or length == job.first_row)
 
-    matches = pool.matches(job.tokens, job.first_row, owner)
+    matches = pool.matches(job.tokens, job.first_row, owner, adapter)
     held = {entry: min(length, entry.session.held) for entry, length in matches.items()}
     best = max(held.values(), default=0)
     # A cancelled keystroke's session is free as soon as the lap that is under way ends.
@@ -39,12 +39,13 @@ def seat(job: Job, ring: Ring) -> Entry | Wait:
     # The best on each route: the longest, and of those one that needs no fork.
     ranked = sorted(held, key=lambda entry: (held[entry], entry.idle_since is not None, -entry.session.confirmed))
     sources = {entry.session.route: entry for entry in ranked if is_worth(held[entry], 0)}
-    start = ring.choose(len(job.tokens), job.max_length, {entry.session: held[entry] for entry in sources.values()})
+    warm = {entry.session: held[entry] for entry in sources.values()}
+    start = ring.choose(len(job.tokens), job.max_length, warm, adapter)
     if start is None or not start.has_room:
         return Wait.FOR_ROOM if start else Wait.FOR_SERVER
     source = sources[start.route] if start.cached else None
     if source is None:
-        session = ring.open(start.route)
+        session = ring.open(start.route, adapter)
     elif pool.may_take(source, start.cached, typing):
         pool.entries.remove(source)
         session = source.session

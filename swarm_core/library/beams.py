@@ -26,7 +26,7 @@ async def search_beams(engine: Engine, prompt: Sequence[int], sampling: Sampling
     if len(_searches) >= AT_ONCE + MOST_WAITING:
         raise OverloadedError("Too many beam searches are waiting. Try again shortly.")
     loop, config = asyncio.get_running_loop(), copy.copy(sampling.config)
-    bridge = Bridge(engine, loop)
+    bridge = Bridge(engine, loop, tenant.adapter)
     vars(config).update(return_dict_in_generate=True, use_cache=True, cache_implementation=None)
 
     def search() -> list[list[int]]:

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from transformers import GenerationConfig
 
+from swarm_core.errors import SwarmgateError
 from swarm_core.generation.admission import Limits
 from swarm_core.generation.engine import Engine
 from swarm_core.generation.sampling import model_defaults
@@ -25,9 +26,12 @@ STOP_S = 15
 
 
 class Connection:
-    def __init__(self, model: str, invite: Invite, revision: str | None, timeout: float) -> None:
+    def __init__(
+        self, model: str, invite: Invite, revision: str | None, timeout: float, adapter: str | None, allow_pickle: bool
+    ) -> None:
         """Returns once every block has a server, or raises after `timeout`."""
         self._model, self._invite, self._revision, self._timeout = model, invite, revision, timeout
+        self._adapter, self._allow_pickle = adapter, allow_pickle
         self._ready: Future[tuple[Bridge, GenerationConfig]] = Future()
         self._stop: Future[None] = Future()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), name="swarmgate", daemon=True)
@@ -59,7 +63,8 @@ class Connection:
             self._ready.set_exception(error)
 
     async def _serve(self, node: Node) -> None:
-        checkpoint = await open_as_in_swarm(await read_directory(node), self._model, self._revision)
+        servers = await read_directory(node)
+        checkpoint = await open_as_in_swarm(servers, self._model, self._revision, allow_pickle=self._allow_pickle)
 
         def load() -> tuple[str, Ends, GenerationConfig]:
             return checkpoint.fingerprint, Ends(checkpoint, Team(usable_cores())), model_defaults(checkpoint)
@@ -68,20 +73,29 @@ class Connection:
             fingerprint, ends, defaults = await asyncio.to_thread(load)
             ring = Ring(node, fingerprint, checkpoint.block_count, ends.width)
             engine = Engine(checkpoint.name, ends, ring, thread, Limits(recovery_timeout=self._timeout))
-            bridge = Bridge(engine, asyncio.get_running_loop())
+            bridges: list[Bridge] = []
+
+            def adapter() -> str | None:
+                return ring.roster.adapters.get(self._adapter) if self._adapter else ""
+
+            def is_lacking() -> bool:
+                return (found := adapter()) is None or bool(engine.missing_blocks(found))
 
             async def announce() -> None:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._timeout):
-                        while engine.missing_blocks:  # noqa: ASYNC110
+                        while is_lacking():  # noqa: ASYNC110
                             await asyncio.sleep(0.05)
-                engine.admission.check_ready(1, 1)
-                self._ready.set_result((bridge, defaults))
+                if (found := adapter()) is None:
+                    raise SwarmgateError(f"No server has an adapter {self._adapter!r}. Give them --adapter.")
+                engine.admission.check_ready(1, 1, found)
+                bridges.append(Bridge(engine, asyncio.get_running_loop(), found))
+                self._ready.set_result((bridges[0], defaults))
                 await asyncio.Event().wait()
 
             try:
-                following = follow_directory(node, ring.roster.meet, lambda: bool(engine.missing_blocks))
-                await first_to_end(engine.run(), following, announce())
+                await first_to_end(engine.run(), follow_directory(node, ring.roster.meet, is_lacking), announce())
             finally:
-                bridge.close()
+                for bridge in bridges:
+                    bridge.close()
                 engine.stop()

@@ -7,10 +7,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithPast
@@ -19,6 +20,8 @@ from swarm_core.errors import SwarmgateError
 from swarm_core.library.bridge import Bridge
 from swarm_core.library.cache import HeldPool, SwarmCache
 from swarm_core.library.connection import Connection
+from swarm_core.library.training import Trainable
+from swarm_core.models.ends import SoftToken
 from swarm_core.net.invite import read_invite
 
 # Where and how a local model would be loaded, which is the servers' business.
@@ -35,6 +38,15 @@ class _Session:
 _entered: ContextVar[tuple[_Session, ...]] = ContextVar("sessions", default=())
 
 
+class _Embeddings(nn.Module):
+    def __init__(self, bridge: Bridge) -> None:
+        super().__init__()
+        self._bridge, self.weight = bridge, nn.Parameter(bridge.engine.ends.table, requires_grad=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self._bridge.look_up(tokens)
+
+
 class SwarmModelForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-call]
     """Make one with `from_pretrained`. Several threads may call it at once."""
 
@@ -43,6 +55,7 @@ class SwarmModelForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[n
         self.generation_config = copy.deepcopy(defaults)
         self._bridge, self._close = bridge, weakref.finalize(self, close or bridge.close)
         self._sessions: list[_Session] = []
+        self.embed_tokens = _Embeddings(bridge)
         self.eval()  # type: ignore[no-untyped-call]
 
     @classmethod
@@ -53,6 +66,8 @@ class SwarmModelForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[n
         join: str | os.PathLike[str] | None = None,
         revision: str | None = None,
         timeout: float = 30,
+        adapter: str | None = None,
+        allow_pickle: bool = False,
         **placement: Any,
     ) -> Self:
         """`join` is an invite or its file (default: $SWARMGATE_JOIN). `timeout` is the wait for missing blocks."""
@@ -61,7 +76,9 @@ class SwarmModelForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[n
         join = os.environ.get("SWARMGATE_JOIN") if join is None else join
         if join is None:
             raise SwarmgateError("Give join=INVITE, or set SWARMGATE_JOIN.")
-        connection = Connection(os.fspath(model), read_invite(os.fspath(join)), revision, timeout)
+        connection = Connection(
+            os.fspath(model), read_invite(os.fspath(join)), revision, timeout, adapter, allow_pickle
+        )
         return cls(connection.bridge, connection.defaults, connection.close)
 
     def close(self) -> None:
@@ -114,7 +131,7 @@ class SwarmModelForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[n
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         cache: SwarmCache | None = None,
         labels: Tensor | None = None,
@@ -122,41 +139,71 @@ class SwarmModelForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[n
         logits_to_keep: int = 0,
         return_dict: bool | None = None,
         past_key_values: SwarmCache | None = None,
+        inputs_embeds: Tensor | None = None,
         **others: Any,
     ) -> Any:
-        """Padding is left out of the computation, and its logits are zeros."""
+        """Padding is left out of the computation, and its logits are zeros.
+
+        Where `inputs_embeds` needs a gradient, no cache is used or returned.
+        """
         if asked := [name for name, value in others.items() if value is not None and value is not False]:
             raise ValueError(f"A swarm model does not support {', '.join(asked)}.")
         cache = self._cache(past_key_values if cache is None else cache)
-        rows = self._rows(input_ids, attention_mask, [] if use_cache is False else cache.rows)
-        kept = min(logits_to_keep or input_ids.shape[1], input_ids.shape[1])
-        real = torch.tensor([[token is not None for token in row[-kept:]] for row in rows])
-        sequences = [[token for token in row if token is not None] for row in rows]
-        if (longest := max(map(len, sequences))) > self._bridge.engine.context:
-            raise ValueError(f"{longest} tokens are more than the {self._bridge.engine.context} that the swarm holds.")
-
-        logits = torch.zeros(len(rows), kept, self._bridge.engine.ends.vocabulary)
-        counts = real.sum(1).tolist()
-        if wanted := [(tokens, len(tokens) - count) for tokens, count in zip(sequences, counts, strict=True) if count]:
-            logits[real] = torch.cat(cache.pool.logits(wanted))
-        if use_cache is not False:
-            cache.rows = rows
+        past = [] if use_cache is False else cache.rows
+        given, shown = self._checked(input_ids, inputs_embeds, attention_mask, past)
+        kept = min(logits_to_keep or given.shape[1], given.shape[1])
+        if given.requires_grad and torch.is_grad_enabled() and shown.any():
+            if past:
+                raise ValueError("Gradients don't pass through a cache. Give whole sequences, or use torch.no_grad().")
+            self._check_length(int(shown.sum(1).max()))
+            logits, use_cache = self._trainable.logits(given, shown)[:, -kept:], False
+        else:
+            rows = [old + new for old, new in zip(past or [[]] * len(given), _tokens(given, shown), strict=True)]
+            logits = self._logits(rows, kept, cache.pool)
+            if use_cache is not False:
+                cache.rows = rows
         loss: Any = None if labels is None else ForCausalLMLoss(logits, labels, logits.shape[-1])
         output = CausalLMOutputWithPast(loss=loss, logits=logits, cache=None if use_cache is False else cache)
         return output.to_tuple() if return_dict is False else output
 
-    def _rows(self, ids: Tensor, mask: Tensor | None, past: list[list[int | None]]) -> list[list[int | None]]:
-        vocabulary = self._bridge.engine.ends.vocabulary
-        if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or (past and len(past) != len(ids)):
+    @cached_property
+    def _trainable(self) -> Trainable:
+        return Trainable(self._bridge)
+
+    def _logits(self, rows: list[list[int | None]], kept: int, pool: HeldPool) -> Tensor:
+        real = torch.tensor([[token is not None for token in row[-kept:]] for row in rows])
+        sequences = [[token for token in row if token is not None] for row in rows]
+        self._check_length(max(map(len, sequences)))
+        logits = torch.zeros(len(rows), kept, self._bridge.engine.ends.vocabulary)
+        counts = real.sum(1).tolist()
+        if wanted := [(tokens, len(tokens) - count) for tokens, count in zip(sequences, counts, strict=True) if count]:
+            logits[real] = torch.cat(pool.logits(wanted))
+        return logits
+
+    def _check_length(self, longest: int) -> None:
+        if longest > self._bridge.context:
+            raise ValueError(f"{longest} tokens are more than the {self._bridge.context} that the swarm holds.")
+
+    def _checked(
+        self, ids: Tensor | None, embeddings: Tensor | None, mask: Tensor | None, past: list[list[int | None]]
+    ) -> tuple[Tensor, Tensor]:
+        """The input that was given, and which of its positions are not padding."""
+        vocabulary, width = self.embed_tokens.weight.shape
+        given = embeddings if ids is None else ids
+        if given is None or (ids is not None and embeddings is not None):
+            raise ValueError("Give either input_ids or inputs_embeds.")
+        fits_cache = given.ndim and given.numel() and len(given) == len(past or given)
+        if ids is not None and (ids.ndim != 2 or ids.is_floating_point() or not fits_cache):
             raise ValueError("input_ids must be integers, [batch, tokens], with as many rows as the cache.")
-        length = ids.shape[1] + (len(past[0]) if past else 0)
-        if mask is not None and mask.shape != (len(ids), length):
-            raise ValueError(f"attention_mask must be [{len(ids)}, {length}], for the cached tokens and the new.")
-        shown = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask[:, -ids.shape[1] :].bool()
-        if ((ids < 0) | (ids >= vocabulary))[shown].any():
+        if ids is None and not (given.shape[2:] == (width,) and fits_cache and given.isfinite().all()):
+            raise ValueError(f"inputs_embeds must be finite, [batch, tokens, {width}], with as many rows as the cache.")
+        length = given.shape[1] + (len(past[0]) if past else 0)
+        if mask is not None and mask.shape != (len(given), length):
+            raise ValueError(f"attention_mask must be [{len(given)}, {length}], for the cached tokens and the new.")
+        shown = torch.ones(given.shape[:2], dtype=torch.bool) if mask is None else mask[:, -given.shape[1] :].bool()
+        if ids is not None and ((ids < 0) | (ids >= vocabulary))[shown].any():
             raise ValueError(f"input_ids must be from 0 to {vocabulary - 1}.")
-        new = [[None if token < 0 else token for token in row] for row in ids.masked_fill(~shown, -1).tolist()]
-        return [old + added for old, added in zip(past or [[]] * len(new), new, strict=True)]
+        return given, shown
 
     def _cache(self, given: Any) -> SwarmCache:
         if isinstance(given, SwarmCache):
@@ -171,3 +218,12 @@ class SwarmModelForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[n
         sessions = list(self._sessions)
         own = [session for session in _entered.get() if session in sessions]
         return own[-1] if own else sessions[0] if len(sessions) == 1 else None
+
+
+def _tokens(given: Tensor, shown: Tensor) -> list[list[int | None]]:
+    """Of ids or of embeddings. None is padding."""
+    rows = given.tolist() if given.ndim == 2 else [[SoftToken.of(one) for one in row] for row in given]
+    return [
+        [token if is_real else None for token, is_real in zip(row, real, strict=True)]
+        for row, real in zip(rows, shown.tolist(), strict=True)
+    ]

@@ -9,21 +9,23 @@ import json
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
 from swarm_core.errors import SwarmgateError, first_line
+from swarm_core.models import fp8
+from swarm_core.models.configs import read_config, text_name, text_part
 from swarm_core.models.files import Extent, Files, FolderFiles
 from swarm_core.models.hub import HubFiles
+from swarm_core.models.pickles import ConvertedFiles
 from swarm_core.progress import Progress, unreported
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, fp8.FORMAT: fp8.STORED_AS}
+SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 MAX_HEADER_BYTES = 100 << 20
 SAMPLE_BYTES = 1024
 
@@ -33,6 +35,11 @@ class StoredTensor:
     format: str
     shape: tuple[int, ...]
     extent: Extent
+    scales: "StoredTensor | None" = None  # Of 8-bit floats.
+
+    @property
+    def extents(self) -> list[Extent]:
+        return [self.extent, self.scales.extent] if self.scales else [self.extent]
 
 
 def as_folder(model: str) -> Path | None:
@@ -42,25 +49,38 @@ def as_folder(model: str) -> Path | None:
     return None
 
 
-def open_checkpoint(model: str, revision: str | None = None, disk_limit: int | None = None) -> "Checkpoint":
+def open_files(model: str, revision: str | None = None, disk_limit: int | None = None) -> Files:
     """`model` is a folder or a hub id."""
     folder = as_folder(model)
-    if folder is None:
-        return Checkpoint(HubFiles(model, revision, disk_limit))
-    if revision:
+    if folder and revision:
         raise SwarmgateError(f"{model} is a folder, so it has no revisions. Leave --revision out.")
-    return Checkpoint(FolderFiles(folder))
+    return FolderFiles(folder) if folder else HubFiles(model, revision, disk_limit)
+
+
+def open_checkpoint(
+    model: str, revision: str | None = None, disk_limit: int | None = None, allow_pickle: bool = False
+) -> "Checkpoint":
+    return Checkpoint(open_files(model, revision, disk_limit), allow_pickle)
 
 
 class Checkpoint:
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, allow_pickle: bool = False) -> None:
         self.files, self.name = files, files.name
         path = files.document("config.json")
         if path is None:
             raise SwarmgateError(f"{self.name} has no config.json. Name a model in transformers' format.")
-        self._raw_config = self._json(path)
-        self.config = self._read_config(path)
+        self._raw_config = raw = read_json(path)
+        quantization = raw.get("quantization_config") or raw.get("quantization")
+        try:
+            self._fp8_block = fp8.block_of(quantization) if quantization else None
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise self._quantized(first_line(error)) from error
+        self.whole_config = read_config(path, str(raw.get("model_type")), self.name)
+        self.config = text_part(self.whole_config)
         self.block_count: int = self.config.num_hidden_layers
+        self.is_pickled = allow_pickle and not self._files_of(SAFETENSORS)
+        if self.is_pickled:
+            self.files = ConvertedFiles(files)
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
@@ -70,8 +90,8 @@ class Checkpoint:
             if not all(0 < size <= MAX_HEADER_BYTES for size in sizes):
                 raise ValueError("no safetensors header")
             headers = [Extent(prefix.file, 8, 8 + size) for prefix, size in zip(prefixes, sizes, strict=True)]
-            return {
-                name: _stored(header, entry)
+            found = {
+                name if self.config is self.whole_config else text_name(name): _stored(header, entry)
                 for header, text in zip(headers, self._bytes(headers), strict=True)
                 for name, entry in json.loads(text).items()
                 if name != "__metadata__"
@@ -81,10 +101,16 @@ class Checkpoint:
                 f"The weights of {self.name} are damaged ({first_line(error)}). Download them again; "
                 "in a git clone, run: git lfs pull"
             ) from error
+        for name in [name for name, tensor in found.items() if tensor.format == fp8.FORMAT]:
+            scales = (found.pop(name + suffix) for suffix in fp8.SCALE_SUFFIXES if name + suffix in found)
+            found[name] = replace(found[name], scales=next(scales, None))
+        return found
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        """The format of the largest tensor."""
+        """The format of the largest tensor. A pickle's config is believed, so nothing large is fetched for this."""
+        if self.is_pickled:
+            return self.whole_config.dtype if isinstance(self.whole_config.dtype, torch.dtype) else torch.float32
         return self.dtype_of(max(self.tensors, key=lambda name: self.tensors[name].extent.size))
 
     @cached_property
@@ -103,20 +129,34 @@ class Checkpoint:
         return digest.hexdigest()[:32]
 
     def dtype_of(self, name: str) -> torch.dtype:
-        stored = self.tensors[name].format
-        if stored not in DTYPES:
-            raise self._quantized(f"{name} is {stored}")
-        return DTYPES[stored]
+        """As `read` gives it."""
+        stored = self.tensors[name]
+        scaled = stored.scales and stored.scales.format in DTYPES
+        if stored.format not in DTYPES or (stored.format == fp8.FORMAT and not scaled):
+            raise self._quantized(f"{name} is {stored.format}")
+        return fp8.WIDENED if scaled else DTYPES[stored.format]
 
     def fetch(self, names: Iterable[str], progress: Progress) -> None:
-        self.files.fetch([self.tensors[name].extent for name in names], progress)
+        self.files.fetch([extent for name in names for extent in self.tensors[name].extents], progress)
 
     def is_here(self, name: str) -> bool:
-        return self.files.locate(self.tensors[name].extent)[0].exists()
+        return all(self.files.locate(extent)[0].exists() for extent in self.tensors[name].extents)
 
     def read(self, name: str, rows: range | None = None) -> torch.Tensor:
-        """A fetched tensor, or some rows of it."""
-        stored, dtype = self.tensors[name], self.dtype_of(name)
+        """A fetched tensor, or some rows of a matrix."""
+        stored = self.tensors[name]
+        self.dtype_of(name)  # Refuses what can't be read.
+        tensor = self._read(stored, rows)
+        if stored.scales is None:
+            return tensor
+        try:
+            outputs = stored.shape[-2]
+            return fp8.widen(tensor, self._read(stored.scales), self._fp8_block, rows or range(outputs), outputs)
+        except (ValueError, IndexError, RuntimeError) as error:
+            raise self._quantized(f"{name}: {first_line(error)}") from error
+
+    def _read(self, stored: StoredTensor, rows: range | None = None) -> torch.Tensor:
+        dtype = DTYPES[stored.format]
         tensor = torch.empty(stored.shape if rows is None else (len(rows), *stored.shape[1:]), dtype=dtype)
         skipped = 0 if rows is None else rows.start * math.prod(stored.shape[1:]) * dtype.itemsize
         self._read_into(memoryview(tensor.view(-1).view(torch.uint8).numpy().data), stored.extent, skipped)
@@ -137,45 +177,38 @@ class Checkpoint:
                 raise SwarmgateError(f"{path} is cut short. Delete it, and download {self.name} again.")
 
     def _weight_files(self) -> list[str]:
-        if self.files.has_weights(SINGLE_FILE):
-            return [SINGLE_FILE]
-        index = self.files.document(INDEX_FILE)
-        if index is None:
-            raise SwarmgateError(f"{self.name} has no safetensors weights. Use a copy of the model that has them.")
-        names = sorted({str(name) for name in self._json(index).get("weight_map", {}).values()})
-        if not names or any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in names):
-            raise SwarmgateError(f"{INDEX_FILE} of {self.name} must name files inside the model's folder.")
-        return names
-
-    def _read_config(self, path: Path) -> PreTrainedConfig:
-        if settings := self._raw_config.get("quantization_config") or self._raw_config.get("quantization"):
-            method = settings.get("quant_method") if isinstance(settings, dict) else None
-            raise self._quantized(str(method or "unknown method"))
-        family = str(self._raw_config.get("model_type"))
-        config: PreTrainedConfig | None = None
-        if family in CONFIG_MAPPING:
-            try:
-                config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-            except Exception as error:  # Each config class validates in its own way.
-                raise SwarmgateError(f"config.json of {self.name} is not valid: {first_line(error)}.") from error
-        if config is None or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.sub_configs:
+        if names := self._files_of(PICKLE if self.is_pickled else SAFETENSORS):
+            return names
+        if self._files_of(PICKLE):
             raise SwarmgateError(
-                f"{self.name} has the architecture {family!r}, which is not a text decoder that transformers "
-                "defines. Choose a model from docs/models.md."
+                f"{self.name} has no safetensors weights, only {PICKLE}, which is a pickle. "
+                "If you trust its source, give --allow-pickle."
             )
-        return config
+        raise SwarmgateError(f"{self.name} has no safetensors weights. Use a copy of the model that has them.")
+
+    def _files_of(self, single: str) -> list[str]:
+        if self.files.has_weights(single):
+            return [single]
+        index = self.files.document(f"{single}.index.json")
+        if index is None:
+            return []
+        names = sorted({str(name) for name in read_json(index).get("weight_map", {}).values()})
+        if not names or any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in names):
+            raise SwarmgateError(f"{index.name} of {self.name} must name files inside the model's folder.")
+        return names
 
     def _quantized(self, how: str) -> SwarmgateError:
         return SwarmgateError(
             f"{self.name} is already quantized ({how}), which Swarmgate can't read. "
-            "Use its original in bfloat16, float16 or float32."
+            "Use its original in bfloat16, float16, float32 or FP8."
         )
 
-    def _json(self, path: Path) -> dict[str, Any]:
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
-            raise SwarmgateError(f"Can't read {path}: {first_line(error)}. Repair it or download it again.") from error
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise SwarmgateError(f"Can't read {path}: {first_line(error)}. Repair it or download it again.") from error
 
 
 def _stored(header: Extent, entry: dict[str, Any]) -> StoredTensor:

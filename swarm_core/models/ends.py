@@ -1,5 +1,6 @@
 """The parts of a model around its blocks: token ids to activations, and activations to logits."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -20,15 +21,28 @@ from swarm_core.settings import Quant
 PLAIN = ("llama", "mistral", "qwen2", "qwen3")
 
 
+class SoftToken(int):
+    """An embedding in a token's place. Equal embeddings get one negative number, so the pool can match them."""
+
+    embedding: Tensor
+
+    @classmethod
+    def of(cls, embedding: Tensor) -> "SoftToken":
+        own = embedding.detach().to("cpu", torch.float32, copy=True)
+        token = cls(-1 - int.from_bytes(hashlib.blake2b(own.numpy().tobytes(), digest_size=16).digest()))
+        token.embedding = own
+        return token
+
+
 class Ends:
-    """For one thread at a time, but for `embed` where `is_plain`."""
+    """For one thread at a time, but for `embed` of plain tokens where `is_plain`."""
 
     def __init__(
         self, checkpoint: Checkpoint, team: Team, progress: Progress = unreported, quant: Quant = "none"
     ) -> None:
         """A quantized head has 8 bits even under int4. It is small, and its errors go straight into the logits."""
         self._skeleton = skeleton = Skeleton(checkpoint.config)
-        self.model = skeleton.model
+        self.checkpoint, self.model = checkpoint, skeleton.model
         self.context = context_length(checkpoint.config)
         self.width: int = checkpoint.config.hidden_size
         del skeleton.layers[1:]  # One layer is enough to stand for all of them.
@@ -40,11 +54,11 @@ class Ends:
         load_packed(
             skeleton, weights, names, lambda shape, own: Panels(shape, own if quant == "none" else "int8", team)
         )
-        self._table = weights.mapped(table)
-        self.vocabulary = len(self._table)
+        self.table = weights.mapped(table)
+        self.vocabulary = len(self.table)
         self.is_plain = checkpoint.config.model_type in PLAIN
         if self.is_plain:
-            self._bits = (self._table.view(torch.int16) if self._table.dtype == torch.bfloat16 else self._table).numpy()
+            self._bits = (self.table.view(torch.int16) if self.table.dtype == torch.bfloat16 else self.table).numpy()
             self._norm = self.model.get_parameter("model.norm.weight").numpy()
             self._epsilon, self._head = (
                 np.float32(checkpoint.config.rms_norm_eps),
@@ -57,7 +71,7 @@ class Ends:
         """The first block's input, [tokens, width]."""
         if not tokens:
             return torch.empty(0, self.width)
-        if self.is_plain:
+        if self.is_plain and min(tokens) >= 0:
             rows = self._bits[list(tokens)]
             return torch.from_numpy(
                 (rows.astype(np.int32) << 16).view(np.float32) if rows.dtype == np.int16 else rows.astype(np.float32)
@@ -66,7 +80,17 @@ class Ends:
         def leave(index: int, hidden: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
             raise Leave(hidden)
 
-        return self._skeleton.run(self.model.base_model, torch.tensor(tokens), torch.tensor(positions), leave)
+        if min(tokens) >= 0:
+            return self._skeleton.run(self._skeleton.base, torch.tensor(tokens), torch.tensor(positions), leave)
+        rows = self.look_up(torch.tensor([max(token, 0) for token in tokens]))
+        given = torch.stack([getattr(token, "embedding", row) for token, row in zip(tokens, rows, strict=True)])
+        with torch.inference_mode():
+            inputs = {"inputs_embeds": given[None], "position_ids": torch.tensor([positions])}
+            return self._skeleton.call(self._skeleton.base, leave, **inputs)[0]
+
+    def look_up(self, tokens: Tensor) -> Tensor:
+        """What the model takes as `inputs_embeds`."""
+        return cast(Tensor, self.model.get_input_embeddings()(tokens))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary], from the last block's output."""
@@ -78,7 +102,7 @@ class Ends:
 
     def final_states(self, hidden: Tensor) -> Tensor:
         """What the head is given: the last block's output after the final norm."""
-        return self._finish(self.model.base_model, hidden)
+        return self._finish(self._skeleton.base, hidden)
 
     def _finish(self, module: nn.Module, hidden: Tensor) -> Tensor:
         unused = torch.zeros(len(hidden), dtype=torch.long)
@@ -87,5 +111,5 @@ class Ends:
     def _look_up(self, embedding: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
         """Hand the module a float32 table of just the rows in use. It may scale them, in its table's format."""
         tokens = inputs[0]
-        assign(embedding, "weight", self._table[tokens.flatten()].float())
+        assign(embedding, "weight", self.table[tokens.flatten()].float())
         return (torch.arange(tokens.numel()).view_as(tokens),)

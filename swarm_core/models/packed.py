@@ -10,13 +10,13 @@ from transformers.pytorch_utils import Conv1D
 from swarm_core.models.internals import gate_experts
 from swarm_core.models.matrices import Matrices, Shape
 from swarm_core.models.skeleton import Skeleton, assign
-from swarm_core.models.weights import Weights
+from swarm_core.models.weights import Source
 
 EXPERT_MATRICES = ("gate_up_proj", "down_proj")
 NewMatrices = Callable[[Shape, torch.dtype], Matrices]  # Given the checkpoint's format.
 
 
-def load_packed(skeleton: Skeleton, weights: Weights, names: Iterable[str], new: NewMatrices) -> None:
+def load_packed(skeleton: Skeleton, weights: Source, names: Iterable[str], new: NewMatrices) -> None:
     """Modules keep their place and their attributes; those with a packed matrix get a new `forward`."""
 
     def whole(stack: Tensor) -> Matrices:
@@ -28,8 +28,8 @@ def load_packed(skeleton: Skeleton, weights: Weights, names: Iterable[str], new:
     for name in names:
         path, _, leaf = name.rpartition(".")
         module = skeleton.model.get_submodule(path)
-        if leaf == "weight" and _is_plain_linear(module):
-            outputs, depth = skeleton.shapes[name]
+        if leaf == "weight" and is_plain_linear(module):
+            outputs, depth = weights.shape(name)
             matrices = new((1, outputs, depth), weights.dtype(name))
             for first_output, rows in weights.chunks(name):
                 matrices.write(0, first_output, rows)
@@ -41,10 +41,10 @@ def load_packed(skeleton: Skeleton, weights: Weights, names: Iterable[str], new:
                 stacks = (weights.read(f"{path}.{matrix}") for matrix in EXPERT_MATRICES)
                 _redirect_experts(module, *(whole(stack.mT if module.is_transposed else stack) for stack in stacks))
         else:
-            assign(skeleton.model, name, weights.read(name).to(skeleton.device, skeleton.dtype))
+            assign(skeleton.model, name, skeleton.placed(weights.read(name)))
 
 
-def _is_plain_linear(module: nn.Module) -> bool:
+def is_plain_linear(module: nn.Module) -> bool:
     """Other subclasses of Linear, such as routers, do more than multiply."""
     return type(module) is nn.Linear or type(module).__name__ == "FalconLinear"
 

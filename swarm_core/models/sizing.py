@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+from transformers import PreTrainedConfig
 
 from swarm_core.kernels.quantizing import bytes_per_weight
 from swarm_core.models.checkpoint import Checkpoint
@@ -25,7 +26,7 @@ class Sizes:
     context: int
     block_cache: int  # Bytes for one token in one block.
     output_cache: int  # Bytes for one token's kept output.
-    kept_share: float = 1  # Of a block's bytes, once it is quantized.
+    kept_share: float = 1  # Of a block's bytes, once it is quantized or widened.
 
     def token_bytes(self, blocks: int) -> int:
         return blocks * self.block_cache + self.output_cache
@@ -58,6 +59,17 @@ def ends_memory(checkpoint: Checkpoint, quant: Quant) -> int:
     return int(config.vocab_size * (config.hidden_size * width + TOKENIZER_BYTES))
 
 
+def cached_per_token(config: PreTrainedConfig) -> int:
+    """Numbers in one block. A recurrent layer is counted as attention, which leaves room for its state."""
+    if "heads" not in str([*vars(config), *config.attribute_map]) or config.is_heterogeneous:
+        return 2 * int(config.hidden_size)
+    heads = getattr(config, "num_attention_heads", 1)
+    if hasattr(config, "qk_head_dim"):  # Latent attention is cached expanded.
+        return int(heads * (config.qk_head_dim + config.v_head_dim))
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return int(2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim)
+
+
 def measure_sizes(checkpoint: Checkpoint, arithmetic: torch.dtype = torch.float32, quant: Quant = "none") -> Sizes:
     config, skeleton = checkpoint.config, Skeleton(checkpoint.config)
     known = recipes(skeleton.model, checkpoint.tensors)
@@ -69,19 +81,16 @@ def measure_sizes(checkpoint: Checkpoint, arithmetic: torch.dtype = torch.float3
         return sum(checkpoint.tensors[name].extent.size for name in stored)
 
     blocks = [sources(skeleton.names_in(range(block, block + 1))) for block in range(checkpoint.block_count)]
-    heads = config.num_attention_heads
-    if hasattr(config, "qk_head_dim"):  # Latent attention is cached expanded.
-        per_token = heads * (config.qk_head_dim + config.v_head_dim)
-    else:
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-        per_token = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
+    stored = [name for names in blocks for name in names]
+    weights = sum(math.prod(checkpoint.tensors[name].shape) for name in stored)
+    width = checkpoint.dtype.itemsize if quant == "none" else bytes_per_weight(quant)
     return Sizes(
         block_tensors=blocks,
         block_bytes=[total(names) for names in blocks],
         ends_download=total(sources(skeleton.end_names)),
         ends_memory=ends_memory(checkpoint, quant),
         context=context_length(config),
-        block_cache=per_token * arithmetic.itemsize,
+        block_cache=cached_per_token(config) * arithmetic.itemsize,
         output_cache=config.hidden_size * 4,
-        kept_share=1 if quant == "none" else bytes_per_weight(quant) / checkpoint.dtype.itemsize,
+        kept_share=weights * width / max(1, total(stored)),
     )

@@ -43,6 +43,11 @@ def sliding_window(config: PreTrainedConfig, layer: int, default: int | None) ->
     return (config.sliding_window if kinds[layer] == "sliding_attention" else None) if kinds else default
 
 
+def usual_attention(config: PreTrainedConfig) -> str | None:
+    """transformers' default, unless that would leave out the model's cap on the scores."""
+    return "eager" if getattr(config, "attn_logit_softcapping", None) else None
+
+
 def assign(model: nn.Module, name: str, value: Tensor) -> None:
     """Set a parameter or a buffer by its dotted name."""
     owner, _, leaf = name.rpartition(".")
@@ -55,7 +60,7 @@ class Skeleton:
     def __init__(
         self,
         config: PreTrainedConfig,
-        attention: str = "eager",
+        attention: str | None = "eager",
         device: torch.device | None = None,
         dtype: torch.dtype = torch.float32,
         experts: str | None = "eager",
@@ -71,6 +76,7 @@ class Skeleton:
             for name, module in model.named_modules()
             if isinstance(module, nn.ModuleList) and len(module) == config.num_hidden_layers
         )
+        self.base = model.get_submodule(self.prefix.partition(".")[0])  # All but the head.
         state = model.state_dict(keep_vars=True)
         self.shapes: dict[str, tuple[int, ...]] = {name: tuple(value.shape) for name, value in state.items()}
         self.end_names = [name for name in state if not name.startswith(self.prefix + ".")]
@@ -96,17 +102,24 @@ class Skeleton:
         prefixes = tuple(f"{self.prefix}.{block}." for block in blocks)
         return [name for name in self.shapes if name.startswith(prefixes)]
 
-    def run(self, module: nn.Module, tokens: Tensor, positions: Tensor, visitor: Visitor) -> Tensor:
+    def placed(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype)
+
+    def run(self, module: nn.Module, tokens: Tensor, positions: Tensor, visitor: Visitor, **inputs: Any) -> Tensor:
         """Run the model or its base on one packed row. Returns its first output or the visitor's, [tokens, ...]."""
+        with torch.inference_mode():
+            return self.call(module, visitor, input_ids=tokens[None], position_ids=positions[None], **inputs)[0]
+
+    def call(self, module: nn.Module, visitor: Visitor, **inputs: Any) -> Tensor:
+        """The same for any inputs, and with gradients."""
         self._visitor = visitor
         try:
-            with torch.inference_mode():
-                result: Tensor = module(input_ids=tokens[None], position_ids=positions[None], use_cache=False)[0]
+            result: Tensor = module(**inputs, use_cache="cache" in inputs)[0]
         except Leave as leave:
             result = leave.hidden
         finally:
             self._visitor = _step_over
-        return result[0]
+        return result
 
     def _visit(self, index: int, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         def layer(given: Tensor) -> Tensor:
@@ -120,7 +133,7 @@ class Skeleton:
         """False for a model such as Falcon, which expects a tuple from each layer."""
         zeros = torch.zeros(2, dtype=torch.long, device=self.device)
         try:
-            return self.run(self.model.base_model, zeros, zeros, _step_over).ndim == 2
+            return self.run(self.base, zeros, zeros, _step_over).ndim == 2
         except (IndexError, ValueError, RuntimeError):
             return False
 

@@ -1,10 +1,11 @@
 """A tiny model with random weights that takes the same code paths as a real one."""
 
+import copy
 import math
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedConfig, PreTrainedModel
 
 HEADS, HEAD_DIM = 4, 16
 WINDOW = 7
@@ -66,3 +67,15 @@ def random_model(config: PreTrainedConfig, stored_as: torch.dtype) -> PreTrained
             weight.copy_(noise.to(stored_as))
     model.requires_grad_(False).train(False)
     return model
+
+
+def around(text: PreTrainedModel, whole: PreTrainedConfig) -> PreTrainedModel:
+    """A multimodal model with this one as its text part. The other parts have no weights, and text needs none."""
+    config = copy.deepcopy(whole)
+    config.update({"text_config": text.config, "tie_word_embeddings": False})
+    with torch.device("meta"):
+        model: PreTrainedModel = AutoModelForMultimodalLM.from_config(config, attn_implementation="eager")  # type: ignore[no-untyped-call]
+    decoder = next(module for module in text.children() if isinstance(module, PreTrainedModel))
+    model.set_submodule(next(name for name, module in model.named_modules() if type(module) is type(decoder)), decoder)
+    model.set_output_embeddings(text.get_output_embeddings())  # type: ignore[no-untyped-call]
+    return model.train(False)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -9,12 +10,23 @@ from torch import Tensor
 
 from swarm_core.errors import SwarmgateError
 from swarm_core.kernels.matmul import padded
+from swarm_core.models import fp8
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.internals import recipes
 from swarm_core.models.skeleton import Skeleton
 from swarm_core.progress import Progress
 
 CHUNK_ELEMENTS = 1 << 20
+
+
+class Source(Protocol):
+    def shape(self, name: str) -> tuple[int, ...]: ...
+
+    def dtype(self, name: str) -> torch.dtype: ...
+
+    def read(self, name: str) -> Tensor: ...
+
+    def chunks(self, name: str) -> Iterator[tuple[int, Tensor]]: ...
 
 
 class Weights:
@@ -33,6 +45,9 @@ class Weights:
         checkpoint.fetch({source for recipe in self._recipes.values() for source in recipe.sources}, progress)
         self._done, self._total = 0, sum(self._size(name) for name in self._recipes)
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._skeleton.shapes[name]
+
     def dtype(self, name: str) -> torch.dtype:
         return self._checkpoint.dtype_of(next(iter(self._recipes[name].sources)))
 
@@ -45,7 +60,7 @@ class Weights:
     def mapped(self, name: str) -> Tensor:
         """The tensor where it lies on disk, for a table of which few rows are ever read."""
         stored = self._unconverted(name)
-        if stored is None:
+        if stored is None or self._checkpoint.tensors[stored].format == fp8.FORMAT:
             return self.read(name)
         extent = self._checkpoint.tensors[stored].extent
         path, offset = self._checkpoint.files.locate(extent)

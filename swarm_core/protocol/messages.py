@@ -10,6 +10,8 @@ from swarm_core.settings import Wire
 
 VERSION = 1
 MAX_STEP_TOKENS = 512
+MAX_ADAPTERS = 32
+MAX_DERIVED_BLOCKS, MAX_DERIVED_TOKENS = 8, 4096  # A server holds the input of each while it goes backward.
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Block = Annotated[int, Meta(ge=0, le=4096)]
@@ -17,6 +19,7 @@ Rows = Annotated[int, Meta(ge=0, le=MAX_STEP_TOKENS)]
 Positive = Annotated[float, Meta(gt=0, lt=1e15)]
 Seconds = Annotated[float, Meta(ge=0, lt=1e6)]
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
+AdapterId = Annotated[str, Meta(max_length=64)]  # Its fingerprint, or nothing for the model itself.
 Detail = Annotated[str, Meta(max_length=1000)]
 SessionId = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Addresses = Annotated[tuple[Annotated[str, Meta(max_length=512)], ...], Meta(max_length=16)]
@@ -55,6 +58,10 @@ class ServerRecord(Struct, frozen=True):
     contact: Contact = Contact()
     protocol: Count = VERSION
     machine: Annotated[str, Meta(max_length=64)] = ""  # Servers that have the same take turns on its cores.
+    adapters: Annotated[tuple[tuple[Name, AdapterId], ...], Meta(max_length=MAX_ADAPTERS)] = ()
+
+    def has(self, adapter: str) -> bool:
+        return not adapter or any(adapter == own for _, own in self.adapters)
 
     @property
     def span(self) -> range:
@@ -98,6 +105,7 @@ class Step(Struct, frozen=True, omit_defaults=True):
     replay: bool = False  # The first hop computes nothing, and passes on the outputs that it kept.
     parent: SessionId | None = None  # The new cache shares the first `start` tokens of this session's.
     wire: Wire = "float32"  # Of its rows, on every link.
+    adapter: AdapterId = ""
 
     @property
     def opens(self) -> bool:
@@ -204,4 +212,29 @@ class LinkLost(Struct, tag=True):
     detail: Detail
 
 
-Message = Heartbeat | Attach | Status | Batch | Answers | Close | Idle | Failure | LinkLost
+class Derive(Struct, tag=True):
+    """From a caller that trains. The payload is the blocks' input and, if `backward`, their output's gradient."""
+
+    serial: Count
+    fingerprint: Name
+    start: Block
+    end: Block
+    sequences: Annotated[int, Meta(ge=1, le=MAX_DERIVED_TOKENS)]
+    length: Annotated[int, Meta(ge=1, le=MAX_DERIVED_TOKENS)]
+    backward: bool
+    adapter: AdapterId = ""
+
+    @property
+    def blocks(self) -> range:
+        return range(self.start, self.end)
+
+
+class Derived(Struct, tag=True):
+    """Unless there is a problem, the payload is the blocks' output, or their input's gradient."""
+
+    serial: Count
+    problem: Problem | None = None
+    detail: Detail = ""
+
+
+Message = Heartbeat | Attach | Status | Batch | Answers | Close | Idle | Failure | LinkLost | Derive | Derived

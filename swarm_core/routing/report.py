@@ -96,6 +96,7 @@ def _describe_server(
         "blocks": format_blocks(record.span),
         "state": state,
         "precision": record.precision,
+        "adapters": [name for name, _ in record.adapters],
         "block_tokens_per_second": round(record.speed, 1) if record.speed else None,
         "cache_tokens": record.cache_tokens,
         "relayed": bool(record.contact.relays),

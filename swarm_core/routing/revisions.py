@@ -16,11 +16,12 @@ def commit_in_use(servers: Servers, model: str) -> str | None:
 
 
 async def open_as_in_swarm(
-    servers: Servers, model: str, revision: str | None = None, disk_limit: int | None = None
+    servers: Servers, model: str, revision: str | None = None, disk_limit: int | None = None, allow_pickle: bool = False
 ) -> Checkpoint:
     """Unless told otherwise, take a hub model at the swarm's revision, even if the hub has a newer one."""
     revision = revision or (None if as_folder(model) else commit_in_use(servers, model))
     try:
-        return await asyncio.wait_for(asyncio.to_thread(open_checkpoint, model, revision, disk_limit), HUB_S)
+        opening = asyncio.to_thread(open_checkpoint, model, revision, disk_limit, allow_pickle)
+        return await asyncio.wait_for(opening, HUB_S)
     except TimeoutError as error:
         raise SwarmgateError(f"The hub said nothing of {model} in {HUB_S} s. Check the connection.") from error

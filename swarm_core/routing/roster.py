@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -54,6 +55,15 @@ class Roster:
     def available(self) -> dict[str, Member]:
         """Those that take new sessions."""
         return {peer: member for peer, member in self.members.items() if member.status and not member.status.draining}
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Each name's fingerprint. Where servers disagree, it is the one that covers the most blocks."""
+        covered: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
+        for member in self.available.values():
+            for adapter in member.record.adapters:
+                covered[adapter].update(member.record.span)
+        return dict(sorted(covered, key=lambda adapter: (len(covered[adapter]), adapter)))
 
     def meet(self, directory: Servers) -> None:
         for peer, record in directory.items():

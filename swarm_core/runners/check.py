@@ -1,73 +1,94 @@
 """Refuse an architecture that a runner would get wrong, by trying it on a tiny copy first.
 
-Packing sessions into one row is silently wrong for ALiBi and recurrent layers, among others, and no
-field of a config says so reliably.
+Packing sessions into one row is silently wrong for ALiBi and recurrent layers, among others, and so is cutting
+between layers that share more than their activations. No field of a config says so reliably.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from torch import Tensor
+from transformers import PreTrainedModel
 
-from swarm_core.blocks import split_evenly
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.ends import Ends
 from swarm_core.models.files import FolderFiles
 from swarm_core.models.skeleton import context_length
-from swarm_core.models.tiny import random_model, tiny_config
-from swarm_core.runners.interface import Hardware, Runner, Segment
+from swarm_core.models.tiny import around, random_model, tiny_config
+from swarm_core.progress import unreported
+from swarm_core.runners.interface import Hardware, RunnerType, Segment
 
-RunnerType = Callable[[Checkpoint, range, Hardware], Runner]
 TOLERANCE = 1e-3  # Of the largest logit. Rounding stays near 1e-6, and a wrong mask or position exceeds 1e-2.
-PAGES = [[0], [1]]
 # Passes of (session, start, end). Session 1 goes back over positions 9 to 12, which first held other tokens.
 WRONG_TURN = [(0, 0, 3), (1, 0, 12)]
 PASSES = [[(1, 9, 19), (0, 3, 4)], [(0, 4, 5), (1, 19, 20)]]
+SINGLE_BLOCKS = 6  # So many are run by themselves, as a route may, which covers a pattern of layer types.
+
+
+class UnsupportedError(SwarmgateError):
+    def __init__(self, checkpoint: Checkpoint, reason: str) -> None:
+        super().__init__(
+            f"{checkpoint.name} has the architecture {checkpoint.whole_config.model_type!r}, which Swarmgate can't "
+            f"serve exactly ({reason}). Choose a model from docs/models.md."
+        )
+        self.reason = reason
 
 
 def check_architecture(runner_type: RunnerType, checkpoint: Checkpoint, hardware: Hardware) -> None:
-    exact = replace(hardware, device=torch.device("cpu"), dtype=torch.float32, cache_bytes=64 << 20, quant="none")
+    exact = Hardware(torch.device("cpu"), torch.float32, hardware.team, 64 << 20)
     stored_as = checkpoint.dtype
+    with _as_refusal(checkpoint), TemporaryDirectory() as folder:
+        model = random_model(tiny_config(checkpoint.config), stored_as)
+        length = min(20, context_length(model.config))
+        tokens = torch.randint(model.config.vocab_size, (2, length), generator=torch.Generator().manual_seed(0))
+        expected = model(tokens, use_cache=False).logits
+        if checkpoint.whole_config is not checkpoint.config:
+            whole = around(model, checkpoint.whole_config)(input_ids=tokens, use_cache=False).logits
+            _compare(whole, expected, "it treats text otherwise than its text part does")
+        found = _logits(runner_type, _saved(model, stored_as, Path(folder)), exact, tokens)
+        wanted = torch.cat([expected[session, start:end] for steps in PASSES for session, start, end in steps])
+        _compare(found, wanted, "its output differs from transformers' when it is cut into blocks and steps")
+
+
+@contextmanager
+def _as_refusal(checkpoint: Checkpoint) -> Iterator[None]:
     try:
-        with TemporaryDirectory() as folder:
-            error = _largest_error(runner_type, checkpoint, stored_as, exact, Path(folder))
-        if not error < TOLERANCE:
-            raise ValueError("its output differs from transformers' when requests share a batch")
+        yield
     except OSError as cause:
         raise SwarmgateError(f"Can't write a temporary file: {first_line(cause)}. Free some disk space.") from cause
     except Exception as cause:  # Model code that was not written for this can fail in any way.
-        raise SwarmgateError(
-            f"{checkpoint.name} has the architecture {checkpoint.config.model_type!r}, which Swarmgate can't serve "
-            f"exactly ({first_line(cause)}). Choose a model from docs/models.md."
-        ) from cause
+        raise UnsupportedError(checkpoint, first_line(cause)) from cause
 
 
-def _largest_error(
-    runner_type: RunnerType, original: Checkpoint, stored_as: torch.dtype, hardware: Hardware, folder: Path
-) -> float:
-    model = random_model(tiny_config(original.config), stored_as)
-    length = min(20, context_length(model.config))
-    tokens = torch.randint(model.config.vocab_size, (2, length), generator=torch.Generator().manual_seed(0))
-    expected = model(tokens, use_cache=False).logits
+def _saved(model: PreTrainedModel, stored_as: torch.dtype, folder: Path) -> Checkpoint:
     torch.nn.Module.to(model, stored_as)
     model.save_pretrained(folder)
+    return Checkpoint(FolderFiles(folder))
 
-    checkpoint = Checkpoint(FolderFiles(folder))
-    ends = Ends(checkpoint, hardware.team)
-    runner = runner_type(checkpoint, range(checkpoint.block_count), hardware)
 
-    def logits(steps: list[tuple[int, int, int]], ids: torch.Tensor) -> torch.Tensor:
+def _compare(found: Tensor, wanted: Tensor, otherwise: str) -> None:
+    if found.shape != wanted.shape or not (found - wanted).abs().max() < TOLERANCE * wanted.abs().max():
+        raise ValueError(otherwise)
+
+
+def _logits(runner_type: RunnerType, checkpoint: Checkpoint, hardware: Hardware, tokens: Tensor) -> Tensor:
+    ends, count = Ends(checkpoint, hardware.team), checkpoint.block_count
+    runner = runner_type(checkpoint, range(count), hardware, unreported)
+    cuts = sorted({*range(min(SINGLE_BLOCKS, count)), count // 2, count - 1, count})
+
+    def logits(steps: list[tuple[int, int, int]], ids: Tensor) -> Tensor:
         packed = [int(token) for session, start, end in steps for token in ids[session, start:end]]
         hidden = ends.embed(packed, [position for _, start, end in steps for position in range(start, end)])
-        segments = [Segment(start, end - start, PAGES[session]) for session, start, end in steps]
-        for blocks in split_evenly(checkpoint.block_count, min(2, checkpoint.block_count)):
+        for hop, blocks in enumerate(map(range, cuts, cuts[1:])):
+            if hidden.shape != (len(packed), ends.width):
+                raise ValueError("its blocks pass on more than one vector for a token")
+            segments = [Segment(start, end - start, [2 * hop + session]) for session, start, end in steps]
             hidden = runner.run(hidden, segments, blocks)
         return ends.logits(hidden)
 
     logits(WRONG_TURN, tokens.index_fill(1, torch.arange(9, 12), 1))
-    actual = torch.cat([logits(steps, tokens) for steps in PASSES])
-    wanted = torch.cat([expected[session, start:end] for steps in PASSES for session, start, end in steps])
-    return float((actual - wanted).abs().max() / wanted.abs().max())
+    return torch.cat([logits(steps, tokens) for steps in PASSES])

@@ -1,26 +1,32 @@
-"""Any transformers decoder on any device: the model's own layers, with all sessions packed in one row."""
+"""Most transformers decoders on any device: the model's own layers, with all sessions packed in one row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from swarm_core.kernels.attention import PAGE_TOKENS
+from swarm_core.models.adapters import Adapter
 from swarm_core.models.checkpoint import Checkpoint
-from swarm_core.models.skeleton import Leave, Skeleton
 from swarm_core.progress import Progress, unreported
 from swarm_core.runners import paged_attention
-from swarm_core.runners.graphs import Forward, Graphs
+from swarm_core.runners.graphs import Graphs
 from swarm_core.runners.interface import Hardware, PageStore, Segment
-from swarm_core.runners.layers import load_layers
+from swarm_core.runners.layers import Layers
 from swarm_core.runners.paged_attention import Attention, Options, PagedAttention, attend_to_nothing, attending_with
 
 
 class GenericRunner:
-    def __init__(self, checkpoint: Checkpoint, span: range, hardware: Hardware, progress: Progress = unreported):
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        span: range,
+        hardware: Hardware,
+        progress: Progress = unreported,
+        adapters: Sequence[Adapter] = (),
+    ) -> None:
         self.span, self._hardware = span, hardware
-        self._layers_run = 0
-        self._skeleton = load_layers(checkpoint, span, hardware, paged_attention.NAME, progress)
+        self._layers = Layers(checkpoint, span, hardware, progress, adapters, paged_attention.NAME)
         shapes = self._cached_shapes(checkpoint.config.hidden_size)
         sizes = [PAGE_TOKENS * shape.numel() for pair in shapes.values() for shape in pair]
         self.store = PageStore(sum(sizes), checkpoint.config.hidden_size, hardware)
@@ -29,34 +35,24 @@ class GenericRunner:
             layer: (next(parts).unflatten(1, (PAGE_TOKENS, *key)), next(parts).unflatten(1, (PAGE_TOKENS, *value)))
             for layer, (key, value) in shapes.items()
         }
-        self.forward: Forward = self._forward
-        if hardware.device.type == "cuda":
-            self.forward = Graphs(self._forward, hardware.device)
+        is_one_gpu = hardware.device.type == "cuda" and hardware.rank.count == 1
+        self.graphs = Graphs(self._forward, hardware.device) if is_one_gpu else None
 
     def progress(self) -> int:
-        return self._layers_run
+        return self._layers.finished
 
     def run(self, hidden: Tensor, segments: Sequence[Segment], blocks: range) -> Tensor:
         if not len(hidden):
             return hidden
         attention = PagedAttention(self._cache, segments, self._hardware.device)
         entering = hidden.to(self._hardware.device, self._hardware.dtype)
-        return self.forward(entering, attention.positions, blocks, attention).to("cpu", torch.float32)
+        forward = self.graphs if self.graphs and not any(segment.adapter for segment in segments) else self._forward
+        with self._layers.lora.applied_to(segments):
+            return forward(entering, attention.positions, blocks, attention).to("cpu", torch.float32)
 
     def _forward(self, hidden: Tensor, positions: Tensor, blocks: range, attention: Attention) -> Tensor:
-        entering = hidden.clone()[None]  # Some layers add to their input in place.
-
-        def visit(index: int, given: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
-            if index < blocks.start:
-                return given
-            result = layer(entering if index == blocks.start else given)
-            self._layers_run += 1
-            if index == blocks[-1]:
-                raise Leave(result)
-            return result
-
         with attending_with(attention):
-            return self._skeleton.run(self._skeleton.model.base_model, torch.zeros_like(positions), positions, visit)
+            return self._layers.run(hidden, positions, blocks)
 
     def _cached_shapes(self, width: int) -> dict[int, tuple[torch.Size, torch.Size]]:
         """Each layer's key and value for one token. Configs don't say it reliably, so ask the layers."""

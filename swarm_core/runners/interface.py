@@ -1,7 +1,7 @@
 """What a runner is given, and what it does."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import torch
@@ -11,6 +11,9 @@ from swarm_core.errors import SwarmgateError
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.kernels.memory import Region
 from swarm_core.kernels.team import Team
+from swarm_core.models.checkpoint import Checkpoint
+from swarm_core.models.shards import Rank
+from swarm_core.progress import Progress
 from swarm_core.settings import Quant
 
 
@@ -19,7 +22,8 @@ class Segment(NamedTuple):
 
     start: int
     size: int
-    pages: Sequence[int]  # Position p is kept in pages[p // PAGE_TOKENS].
+    pages: Sequence[int]  # Position p is kept in pages[p // PAGE_TOKENS]. They serve one range of blocks.
+    adapter: str = ""  # A fingerprint.
 
     @property
     def end(self) -> int:
@@ -38,10 +42,21 @@ class Hardware:
     team: Team
     cache_bytes: int
     quant: Quant = "none"
+    rank: Rank = field(default_factory=Rank)
 
     @property
     def has_our_kernels(self) -> bool:
         return self.device.type == "cpu" and self.dtype == torch.float32
+
+
+class Store(Protocol):
+    count: int
+    outputs: Tensor  # What the server passed on, to replay if the next hop is lost. A row for each slot.
+
+    def copy(self, source: int, target: int) -> None:
+        """Between passes only."""
+
+    def release(self, pages: Sequence[int]) -> None: ...
 
 
 class PageStore:
@@ -57,13 +72,11 @@ class PageStore:
         self._regions: list[Region] = []
         try:
             self.tensor = self._allocate(page_elements, hardware.dtype, hardware.device)  # The runner's.
-            # What the server passed on, to replay if the next hop is lost.
             self.outputs = self._allocate(PAGE_TOKENS * width, torch.float32, torch.device("cpu")).view(-1, width)
         except (OSError, OverflowError, RuntimeError) as error:
             raise SwarmgateError(f"There is no room for {hardware.cache_bytes:,} bytes. Lower --cache-size.") from error
 
     def copy(self, source: int, target: int) -> None:
-        """Between passes only."""
         for pages in (self.tensor, self.outputs.view(self.count, -1)):
             pages[target] = pages[source]
 
@@ -84,7 +97,9 @@ class Runner(Protocol):
     """For one thread at a time."""
 
     span: range
-    store: PageStore
+
+    @property
+    def store(self) -> Store: ...
 
     def progress(self) -> int:
         """A number that keeps changing while `run` gets anywhere. Other threads may ask."""
@@ -94,3 +109,6 @@ class Runner(Protocol):
 
         The segments' rows lie one after another, in the input and the output. No session appears twice.
         """
+
+
+RunnerType = Callable[[Checkpoint, range, Hardware, Progress], Runner]

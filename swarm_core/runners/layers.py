@@ -1,17 +1,23 @@
-"""A skeleton with a span's weights in it, in the form that suits the hardware."""
+"""A span of a model's own layers, with their weights in the form that suits the hardware."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from swarm_core.models import nf4
+from swarm_core.models.adapters import Adapter, Update
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.matrices import Codes, Matrices, Panels, Shape
 from swarm_core.models.packed import load_packed
-from swarm_core.models.skeleton import Skeleton, assign
+from swarm_core.models.shards import Shards
+from swarm_core.models.skeleton import Leave, Skeleton, assign
 from swarm_core.models.weights import Weights
 from swarm_core.progress import Progress
 from swarm_core.runners.interface import Hardware
+from swarm_core.runners.lora import Lora
 
 
 def precision(hardware: Hardware) -> str:
@@ -21,20 +27,59 @@ def precision(hardware: Hardware) -> str:
     return str(hardware.dtype if hardware.quant == "none" else hardware.quant).removeprefix("torch.")
 
 
-def load_layers(
-    checkpoint: Checkpoint, span: range, hardware: Hardware, attention: str, progress: Progress
-) -> Skeleton:
-    # transformers' default multiplies for all experts in one call, where the device can.
-    experts = None if hardware.device.type == "cuda" and hardware.quant == "none" else "eager"
-    skeleton = Skeleton(checkpoint.config, attention, hardware.device, hardware.dtype, experts)
-    names = skeleton.names_in(span)
-    weights = Weights(checkpoint, skeleton, names, progress)
-    if hardware.has_our_kernels or hardware.quant != "none":
-        load_packed(skeleton, weights, names, partial(_new_matrices, hardware))
-    else:
-        for name in names:
-            assign(skeleton.model, name, weights.read(name).to(hardware.device, hardware.dtype))
-    return skeleton
+class Layers:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        span: range,
+        hardware: Hardware,
+        progress: Progress,
+        adapters: Sequence[Adapter],
+        attention: str | None,
+    ) -> None:
+        self.finished = 0
+        # transformers' default multiplies for all experts in one call, where the device can.
+        experts = None if hardware.device.type == "cuda" and hardware.quant == "none" else "eager"
+        self._skeleton = skeleton = Skeleton(checkpoint.config, attention, hardware.device, hardware.dtype, experts)
+        names = skeleton.names_in(span)
+        weights = Weights(checkpoint, skeleton, names, progress)
+        shards = Shards(weights, skeleton, hardware.rank) if hardware.rank.count > 1 else None
+
+        def own_part(path: str, update: Update) -> Update:
+            down, up = update
+            if shards and shards.splits_inputs(path):
+                down = shards.cut(f"{path}.weight", down)
+            elif shards:
+                up = shards.cut(f"{path}.weight", up)
+            return Update(down.to(hardware.device, hardware.dtype), up.to(hardware.device, hardware.dtype))
+
+        if hardware.has_our_kernels or hardware.quant != "none":
+            load_packed(skeleton, shards or weights, names, partial(_new_matrices, hardware))
+        else:
+            for name in names:
+                assign(skeleton.model, name, skeleton.placed((shards or weights).read(name)))
+        updates = {
+            adapter.fingerprint: {path: own_part(path, update) for path, update in adapter.updates(names).items()}
+            for adapter in adapters
+        }
+        self.lora = Lora(skeleton.model, updates, hardware.device)
+        if shards:
+            shards.connect()
+
+    def run(self, hidden: Tensor, positions: Tensor, blocks: range, **options: Any) -> Tensor:
+        """On the device. `options` go to the model's `forward`."""
+        entering = hidden.clone()[None]  # Some layers add to their input in place.
+
+        def visit(index: int, given: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
+            if index < blocks.start:
+                return given
+            result = layer(entering if index == blocks.start else given)
+            self.finished += 1
+            if index == blocks[-1]:
+                raise Leave(result)
+            return result
+
+        return self._skeleton.run(self._skeleton.base, torch.zeros_like(positions), positions, visit, **options)
 
 
 def _new_matrices(hardware: Hardware, shape: Shape, stored_as: torch.dtype) -> Matrices:

@@ -1,47 +1,30 @@
-"""Choose the device and the runner for a span, and load it."""
+"""Choose the runner for a model, and time it."""
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
-from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.models.checkpoint import Checkpoint
-from swarm_core.progress import Progress
 from swarm_core.runners import fused
-from swarm_core.runners.check import check_architecture
+from swarm_core.runners.check import UnsupportedError, check_architecture
 from swarm_core.runners.generic import GenericRunner
 from swarm_core.runners.interface import Hardware, Runner, Segment
+from swarm_core.runners.separate import SeparateRunner
 
 
-def choose_device(name: str | None) -> torch.device:
-    if name is None:
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).cpu()
-    except Exception as error:  # torch asserts, imports or raises, by backend.
-        raise SwarmgateError(
-            f"The device {name!r} can't be used here ({first_line(error)[:80]}). "
-            "Give --device cpu, mps or cuda:N, or leave it out."
-        ) from error
-    return device
-
-
-def arithmetic(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "cpu" else checkpoint.dtype
-
-
-def choose_runner(
-    checkpoint: Checkpoint, hardware: Hardware
-) -> Callable[[Checkpoint, range, Hardware, Progress], Runner]:
-    """Refuses an architecture that the runner would get wrong."""
-    is_fused = hardware.device.type == "cpu" and fused.fits(checkpoint.config, hardware.quant)
+def choose_runner(checkpoint: Checkpoint, hardware: Hardware, may_fuse: bool = True) -> Callable[..., Runner]:
+    """The fastest that gets this architecture right. Refuses one that none does."""
+    is_fused = may_fuse and hardware.device.type == "cpu" and fused.fits(checkpoint.config, hardware.quant)
     # The fused runner uses torch only to copy, and idle torch threads would spin on the team's cores.
     torch.set_num_threads(1 if is_fused else hardware.team.size)
-    runner_type = fused.FusedRunner if is_fused else GenericRunner
-    check_architecture(runner_type, checkpoint, hardware)
-    return runner_type
+    batching: Callable[..., Runner] = fused.FusedRunner if is_fused else GenericRunner
+    with suppress(UnsupportedError):
+        check_architecture(batching, checkpoint, hardware)
+        return batching
+    check_architecture(SeparateRunner, checkpoint, hardware)
+    return SeparateRunner
 
 
 def measure_speed(runner: Runner, width: int) -> float:

@@ -51,7 +51,9 @@ def attending_with(attention: Attention) -> Iterator[None]:
         _current.reset(token)
 
 
-def _from_transformers(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **given: Any) -> Any:
+def _from_transformers(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **given: Any) -> Any:
+    if mask is not None:
+        raise ValueError("its attention takes a mask of its own")
     options = Options(
         given.get("scaling") or query.shape[-1] ** -0.5,
         sliding_window(module.config, module.layer_idx, given.get("sliding_window")),

@@ -35,10 +35,11 @@ class Pool:
         self.limits = limits
         self.entries: list[Entry] = []
 
-    def matches(self, tokens: Sequence[int], most: int, owner: str) -> dict[Entry, int]:
+    def matches(self, tokens: Sequence[int], most: int, owner: str, adapter: str = "") -> dict[Entry, int]:
         """This owner's sessions, with how many of the first `most` tokens each has or will have."""
+        own = (entry for entry in self.entries if entry.owner == owner and entry.session.adapter == adapter)
         wanted = tokens[:most]
-        return {entry: common_prefix(entry.tokens, wanted) for entry in self.entries if entry.owner == owner}
+        return {entry: common_prefix(entry.tokens, wanted) for entry in own}
 
     def may_take(self, entry: Entry, length: int, typed: bool) -> bool:
         """Whether to roll the session back to `length`. The other way is to fork it."""

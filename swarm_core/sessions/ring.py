@@ -19,6 +19,7 @@ from swarm_core.protocol.messages import (
     Batch,
     CacheId,
     Close,
+    Derived,
     Failure,
     Hop,
     Idle,
@@ -26,6 +27,7 @@ from swarm_core.protocol.messages import (
     Message,
     Problem,
     Route,
+    ServerRecord,
     Step,
 )
 from swarm_core.protocol.rows import decode_rows, encode_rows, row_bytes
@@ -33,6 +35,7 @@ from swarm_core.routing.pace import Pace, pace_of
 from swarm_core.routing.report import describe_route
 from swarm_core.routing.roster import Roster
 from swarm_core.routing.routes import UNMEASURED, Candidate, Need, choose_route, longest_sequence, request_seconds
+from swarm_core.sessions.deriving import Deriving
 from swarm_core.sessions.session import Session, pages_held
 from swarm_core.settings import Wire
 
@@ -51,23 +54,22 @@ class Ring:
     def __init__(self, node: Node, fingerprint: str, block_count: int, width: int, wire: Wire = "float32") -> None:
         self._wire = wire
         self.roster = Roster(node, fingerprint, self)
+        self.deriving = Deriving(self.roster, fingerprint, width, self._route_for)
         self.changed = asyncio.Event()
         self.failovers = 0
         self._node, self._fingerprint, self._blocks, self._width = node, fingerprint, range(block_count), width
         self._sessions: dict[Session, int] = {}  # With the tokens that each needs room for.
         self._in_flight: dict[tuple[bytes, int], tuple[Step, asyncio.Future[Outcome]]] = {}  # By session and serial.
 
-    @property
-    def missing_blocks(self) -> list[range]:
-        return gaps(len(self._blocks), (member.record.span for member in self.roster.available.values()))
+    def missing_blocks(self, adapter: str = "") -> list[range]:
+        return gaps(len(self._blocks), (record.span for record in self._records(adapter)))
 
-    @property
-    def longest_sequence(self) -> int:
-        return longest_sequence(len(self._blocks), [member.record for member in self.roster.available.values()])
+    def longest_sequence(self, adapter: str = "") -> int:
+        return longest_sequence(len(self._blocks), self._records(adapter))
 
-    def choose(self, tokens: int, max_tokens: int, warm: Mapping[Session, int]) -> Start | None:
+    def choose(self, tokens: int, max_tokens: int, warm: Mapping[Session, int], adapter: str = "") -> Start | None:
         """The quickest way to start: afresh, or from one of these sessions, which hold so many of the tokens."""
-        candidates, whole = self._candidates(), Need(tokens, max_tokens, self._width)
+        candidates, whole = self._candidates(adapter), Need(tokens, max_tokens, self._width)
         route = choose_route(self._blocks, candidates, whole)
         if route is None:
             return None
@@ -82,8 +84,8 @@ class Ring:
         route, cached, need = min(ways, key=lambda way: request_seconds(way[0], candidates, way[2], tokens - way[1]))
         return Start(route, cached, all(candidates[hop.peer].free_pages >= need.pages for hop in route))
 
-    def open(self, route: Route) -> Session:
-        return Session(self._node.id, route, self._wire)
+    def open(self, route: Route, adapter: str = "") -> Session:
+        return Session(self._node.id, route, self._wire, adapter)
 
     def reserve(self, session: Session, tokens: int) -> None:
         """Count on the session's needing this much room. An idle one needs none, since servers may evict it."""
@@ -111,7 +113,7 @@ class Ring:
         def find(lost: list[Hop], after: str | None, before: str | None) -> Route | None:
             former = self.roster.members.get(lost[0].peer)
             need = Need(self._sessions[session], max_tokens, self._width, former.record.precision if former else None)
-            others = {peer: one for peer, one in self._candidates().items() if peer not in unwanted}
+            others = {peer: one for peer, one in self._candidates(session.adapter).items() if peer not in unwanted}
             return choose_route(range(lost[0].start, lost[-1].end), others, need, after, before)
 
         if unwanted and (given_up := session.reroute(unwanted, find)):
@@ -196,14 +198,23 @@ class Ring:
                 for step, _ in list(self._in_flight.values()):
                     if (sender, receiver) in pairwise(hop.peer for hop in step.route):
                         self._settle(step, problem, peer, detail)
+            case Derived():
+                self.deriving.on_answer(link.peer, message, payload)
             case _:
                 raise ProtocolError(f"a gateway takes no {type(message).__name__}")
 
     def on_close(self, link: Link) -> None:
+        self.deriving.on_loss(link.peer, str(link.closed_because))
         problem = Problem.FAULT if link.broke_protocol else Problem.CUT
         for step, _ in list(self._in_flight.values()):
             if any(hop.peer == link.peer for hop in step.route):
                 self._settle(step, problem, link.peer, str(link.closed_because))
+
+    def _records(self, adapter: str) -> list[ServerRecord]:
+        return [member.record for member in self.roster.available.values() if member.record.has(adapter)]
+
+    def _route_for(self, blocks: range, adapter: str) -> Route | None:
+        return choose_route(blocks, self._candidates(adapter), Need(0, 0, self._width))
 
     def _is_served(self, hop: Hop) -> bool:
         member = self.roster.members.get(hop.peer)
@@ -213,7 +224,7 @@ class Ring:
     def _running(self) -> dict[Session, int]:
         return {session: tokens for session, tokens in self._sessions.items() if tokens}
 
-    def _candidates(self) -> dict[str, Candidate]:
+    def _candidates(self, adapter: str = "") -> dict[str, Candidate]:
         # Our own sessions are counted here, since a server's report of them is up to a second old.
         own: defaultdict[str, dict[Session, int]] = defaultdict(dict)
         for session, tokens in self._running.items():
@@ -230,7 +241,7 @@ class Ring:
                 self.roster.health.avoids(peer, now),
             )
             for peer, member in self.roster.available.items()
-            if (status := member.status)
+            if (status := member.status) and member.record.has(adapter)
         }
 
     def _settle(self, step: Step, problem: Problem, peer: str, detail: str) -> None:

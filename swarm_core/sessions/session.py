@@ -40,7 +40,8 @@ class Stretch:
 
 
 class Session:
-    def __init__(self, gateway: str, route: Route, wire: Wire = "float32") -> None:
+    def __init__(self, gateway: str, route: Route, wire: Wire = "float32", adapter: str = "") -> None:
+        self.adapter = adapter
         self.id = secrets.token_bytes(16)  # To know it is to be allowed to use it.
         self.confirmed = 0
         self.suspects: set[str] = set()  # Peers to leave, if there is another way.
@@ -74,7 +75,7 @@ class Session:
 
     def fork(self, length: int) -> "Session":
         """`length` is at most `held`."""
-        fork = Session(self._gateway, (), self._wire)
+        fork = Session(self._gateway, (), self._wire, self.adapter)
         fork._legs, fork._tags = [Leg(leg.hop, length) for leg in self._legs], self._tags
         fork.parent, fork.stretches = self, self.stretches
         fork.roll_back(length)
@@ -100,7 +101,8 @@ class Session:
     def step(self, length: int, most: int, first_row: int) -> Step:
         """The next step. It asks for its rows from position `first_row` on."""
         self.serial += 1
-        new, size = partial(Step, self._gateway, self.id, self.serial, wire=self._wire), min(most, self.backlog(length))
+        new = partial(Step, self._gateway, self.id, self.serial, wire=self._wire, adapter=self.adapter)
+        size = min(most, self.backlog(length))
         first = next((index for index, leg in enumerate(self._legs) if leg.filled < self.confirmed), None)
         if first is None:
             keep = min(size, max(0, self.sent + size - first_row))

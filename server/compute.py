@@ -1,0 +1,104 @@
+"""What a server computes with: its devices, the runner that suits them, and its adapters."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+
+import torch
+
+from server.settings import ServerSettings
+from swarm_core.errors import SwarmgateError
+from swarm_core.kernels.team import Team
+from swarm_core.machine import usable_cores
+from swarm_core.models.adapters import Adapter
+from swarm_core.models.checkpoint import Checkpoint
+from swarm_core.models.shards import check_divides
+from swarm_core.models.sizing import RUNTIME_BYTES
+from swarm_core.progress import Progress
+from swarm_core.runners.chain import Chain
+from swarm_core.runners.check import UnsupportedError, check_architecture
+from swarm_core.runners.devices import CPU, arithmetic, choose_devices, disagreement, shares_of
+from swarm_core.runners.interface import Hardware, Runner
+from swarm_core.runners.layers import precision
+from swarm_core.runners.loading import choose_runner
+from swarm_core.runners.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+
+class Compute:
+    def __init__(self, checkpoint: Checkpoint, settings: ServerSettings, trial_block: int) -> None:
+        """Refuses what it can before any download. A GPU that nobody named is then tried with `trial_block`."""
+        self._checkpoint, self._quant, self._is_parallel = checkpoint, settings.quant, settings.tensor_parallel
+        self.team = Team(settings.threads or usable_cores())
+        self.devices = choose_devices(settings.device)
+        if self._is_parallel:
+            if {device.type for device in self.devices} not in ({"cpu"}, {"cuda"}):
+                raise SwarmgateError("--tensor-parallel takes either CUDA devices or CPUs. Change --device.")
+            check_divides(checkpoint, len(self.devices))
+        self.adapters = [Adapter(name, source, checkpoint) for name, source in settings.adapters.items()]
+        self._choose_runners()
+        if settings.device is None and self.devices != [CPU]:
+            device = self.devices[0]
+            if why := disagreement(self._runner_types[device], checkpoint, self._hardware(device), trial_block):
+                log.warning("%s can't be trusted (%s), so the CPU is used. To insist, give --device.", device, why)
+                self.devices = [CPU]
+                self._choose_runners()
+        self._shares = shares_of(self.devices)
+        # The ranks take equal parts, so the smallest decides.
+        self.memory = min(self._shares) * len(self._shares) if self._is_parallel else sum(self._shares)
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.devices))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The widest that the cache has on any device."""
+        return max((self._hardware(device).dtype for device in self.devices), key=lambda dtype: dtype.itemsize)
+
+    @property
+    def overhead(self) -> int:
+        """Bytes beside the blocks, their cache and one process. Adapters may be widened to float32."""
+        ranks = len(self.devices) if self._is_parallel else 0
+        return ranks * RUNTIME_BYTES + 2 * sum(adapter.size for adapter in self.adapters)
+
+    @property
+    def precision(self) -> str:
+        return "+".join(sorted({precision(self._hardware(device)) for device in self.devices}))
+
+    def load(self, span: range, cache_bytes: int, progress: Progress) -> Runner:
+        if self._is_parallel:
+            first = self.devices[0]
+            hardware = self._hardware(first, cache_bytes)
+            return Ranks(self._runner_types[first], self.devices, self._checkpoint, span, hardware, progress)
+        cuts = [round(len(span) * share / sum(self._shares)) for share in accumulate(self._shares, initial=0)]
+        runners = [
+            self._runner_types[device](
+                self._checkpoint, part, self._hardware(device, cache_bytes * len(part) // len(span)), progress
+            )
+            for device, first, end in zip(self.devices, cuts, cuts[1:], strict=False)
+            if (part := span[first:end])
+        ]
+        return runners[0] if len(runners) == 1 else Chain(runners)
+
+    def _hardware(self, device: torch.device, cache_bytes: int = 0) -> Hardware:
+        return Hardware(device, arithmetic(self._checkpoint, device), self.team, cache_bytes, self._quant)
+
+    def _choose_runners(self) -> None:
+        may_fuse = not (self.adapters or self._is_parallel)
+        by_type = {device.type: self._hardware(device) for device in self.devices}
+        kinds = {name: choose_runner(self._checkpoint, hardware, may_fuse) for name, hardware in by_type.items()}
+        if self._is_parallel:
+            self._check_plan(next(iter(kinds.values())))
+        options = {"adapters": self.adapters} if self.adapters else {}
+        self._runner_types = {device: partial(kinds[device.type], **options) for device in self.devices}
+
+    def _check_plan(self, kind: Callable[..., Runner]) -> None:
+        try:
+            check_architecture(partial(Ranks, kind, [CPU, CPU]), self._checkpoint, self._hardware(CPU))
+        except UnsupportedError as error:
+            raise SwarmgateError(
+                f"{self._checkpoint.name} can't be split exactly by its tensor-parallel plan ({error.reason}). "
+                "Leave --tensor-parallel out."
+            ) from error

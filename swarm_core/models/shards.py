@@ -1,0 +1,109 @@
+"""One rank's part of each layer, by the tensor-parallel plan in the model's config."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from swarm_core.errors import SwarmgateError
+from swarm_core.models.checkpoint import Checkpoint
+from swarm_core.models.packed import is_plain_linear
+from swarm_core.models.skeleton import Skeleton
+from swarm_core.models.weights import Weights
+
+BY_OUTPUT, BY_INPUT = ("colwise", "colwise_gather_output"), ("rowwise", "rowwise_split_input")
+# Plans leave experts whole, though they are most of such a model. We split each as a plan splits an MLP.
+EXPERTS = "experts"
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int = 0
+    count: int = 1
+
+    def part(self, size: int) -> slice:
+        return slice(size * self.index // self.count, size * (self.index + 1) // self.count)
+
+
+def check_divides(checkpoint: Checkpoint, ranks: int) -> None:
+    config = checkpoint.config
+    if not set((config.base_model_tp_plan or {}).values()) & set(BY_INPUT):
+        raise SwarmgateError(
+            f"transformers has no tensor-parallel plan for {config.model_type!r}. Leave --tensor-parallel out."
+        )
+    for name, kind in (("num_attention_heads", "attention"), ("num_key_value_heads", "key-value")):
+        if (heads := getattr(config, name, None) or 0) % ranks:
+            raise SwarmgateError(
+                f"The {heads} {kind} heads of {checkpoint.name} don't divide among {ranks} devices. "
+                "Give another number of them, or leave --tensor-parallel out."
+            )
+
+
+class Shards:
+    """Stands in for `Weights`."""
+
+    def __init__(self, weights: Weights, skeleton: Skeleton, rank: Rank) -> None:
+        self._weights, self._skeleton, self._rank, self.dtype = weights, skeleton, rank, weights.dtype
+        plan = skeleton.model.config.base_model_tp_plan or {}
+        self._styles: dict[str, str] = {}
+        for path, module in skeleton.layers.named_modules(prefix=skeleton.prefix):
+            style = plan.get(re.sub(r"\d+", "*", path.partition(".")[2], count=1))
+            if _has_plain_experts(module):
+                self._styles[path] = EXPERTS
+            elif style in BY_OUTPUT + BY_INPUT and is_plain_linear(module):
+                self._styles[path] = style
+
+    def read(self, name: str) -> Tensor:
+        return self.cut(name, self._weights.read(name)).clone()
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self.cut(name, self._skeleton.model.get_parameter(name)).shape)
+
+    def chunks(self, name: str) -> Iterator[tuple[int, Tensor]]:
+        yield 0, self.read(name)
+
+    def cut(self, name: str, whole: Tensor) -> Tensor:
+        path, _, leaf = name.rpartition(".")
+        style, part = self._styles.get(path), self._rank.part
+        if style in BY_OUTPUT:
+            return whole[part(len(whole))]
+        if (style, leaf) == (EXPERTS, "gate_up_proj"):
+            return whole.view(len(whole), 2, -1, whole.shape[2])[:, :, part(whole.shape[1] // 2)].flatten(1, 2)
+        if style and leaf == "bias":
+            return whole * (self._rank.index == 0)  # The ranks' results are summed.
+        return whole[..., part(whole.shape[-1])] if style else whole
+
+    def splits_inputs(self, path: str) -> bool:
+        return self._styles.get(path) in BY_INPUT
+
+    def connect(self) -> None:
+        """Make the modules exchange what the plan says, after any hooks that they have."""
+        for path, style in self._styles.items():
+            module: Any = self._skeleton.model.get_submodule(path)
+            if style == "rowwise_split_input":
+                module.register_forward_pre_hook(lambda _, given: given[0][..., self._rank.part(given[0].shape[-1])])
+            if style == "colwise_gather_output":
+                module.register_forward_hook(partial(self._gather, module.out_features))
+            elif style != "colwise":
+                module.register_forward_hook(lambda _, given, output: _summed(output))
+
+    def _gather(self, size: int, module: nn.Module, given: Any, output: Tensor) -> Tensor:
+        """As a sum, so that the parts may differ in size."""
+        part = self._rank.part(size)
+        return _summed(pad(output, (part.start, size - part.stop)))
+
+
+def _summed(part: Tensor) -> Tensor:
+    total = part.contiguous()
+    dist.all_reduce(total)
+    return total
+
+
+def _has_plain_experts(module: nn.Module) -> bool:
+    flags = ("has_gate", "is_concatenated", "is_transposed", "has_bias")
+    return [getattr(module, flag, None) for flag in flags] == [True, True, False, False]

@@ -1,0 +1,82 @@
+"""Which devices a server computes on, and in what format."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from swarm_core.errors import SwarmgateError, first_line
+from swarm_core.machine import usable_memory
+from swarm_core.models.checkpoint import Checkpoint
+from swarm_core.progress import unreported
+from swarm_core.runners.interface import Hardware, RunnerType, Segment
+
+log = logging.getLogger(__name__)
+
+CPU = torch.device("cpu")
+TOLERANCE = 0.1  # Of what a block adds to its input. 16 bits stay near 0.01, and a faulty kernel gives about 1.
+
+
+def choose_devices(names: str | None) -> list[torch.device]:
+    """Those named, with commas between them, or else the best one that works."""
+    if names is not None:
+        return [_usable(name.strip()) for name in names.split(",")]
+    try:
+        return [_usable("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")]
+    except SwarmgateError as error:
+        log.warning("This machine's GPU does not work (%s), so the CPU is used.", first_line(error.__cause__ or error))
+        return [CPU]
+
+
+def arithmetic(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+    if device.type == "cpu":
+        return torch.float32
+    try:
+        square = torch.ones(2, 2, dtype=checkpoint.dtype, device=device)
+        (square @ square).cpu()
+    except (RuntimeError, TypeError):  # bfloat16 on older Macs and older CUDA cards.
+        return torch.float16
+    return checkpoint.dtype
+
+
+def device_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] * 9 // 10 if device.type == "cuda" else usable_memory()
+
+
+def shares_of(devices: Sequence[torch.device]) -> list[int]:
+    """Each one's memory. A device that is named twice is counted once."""
+    return [device_memory(device) // devices.count(device) for device in devices]
+
+
+def disagreement(runner_type: RunnerType, checkpoint: Checkpoint, hardware: Hardware, block: int) -> str | None:
+    """Why this device can't be trusted, if a block on it does not do what the CPU does."""
+    hidden = torch.randn(12, checkpoint.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    hidden = hidden.to(hardware.dtype).float()
+
+    def added(hardware: Hardware) -> torch.Tensor:
+        plain = replace(hardware, cache_bytes=64 << 20, quant="none")
+        runner = runner_type(checkpoint, range(block, block + 1), plain, unreported)
+        steps = [Segment(0, 11, [0]), Segment(11, 1, [0])]
+        return torch.cat([runner.run(hidden[one.start : one.end], [one], runner.span) for one in steps]) - hidden
+
+    expected = added(replace(hardware, device=CPU, dtype=torch.float32))
+    try:
+        errors = (added(hardware) - expected).norm(dim=1) / expected.norm(dim=1)
+    except Exception as error:  # A backend can fail in any way.
+        return first_line(error)
+    # Rounding may send a row to another expert, so one bad row proves nothing.
+    is_right = errors.isfinite().all() and errors.median() < TOLERANCE
+    return None if is_right else "a block's output there differs from the CPU's"
+
+
+def _usable(name: str) -> torch.device:
+    try:
+        tensor = torch.zeros(1, device=name)
+        tensor.cpu()
+    except Exception as error:  # torch asserts, imports or raises, by backend.
+        raise SwarmgateError(
+            f"The device {name!r} can't be used here ({first_line(error)[:80]}). "
+            "Give --device cpu, mps or cuda:N, or leave it out."
+        ) from error
+    return CPU if tensor.is_cpu else tensor.device

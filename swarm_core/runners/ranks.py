@@ -1,0 +1,186 @@
+"""Tensor parallelism: a process for each device, each with its part of every layer, joined by torch.distributed.
+
+The server's own process is no rank. It waits in no collective, so it always notices when one dies.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from swarm_core.errors import SwarmgateError, first_line
+from swarm_core.kernels.attention import PAGE_TOKENS
+from swarm_core.kernels.memory import Region
+from swarm_core.kernels.team import Team
+from swarm_core.models.checkpoint import Checkpoint
+from swarm_core.models.shards import Rank
+from swarm_core.models.skeleton import Skeleton
+from swarm_core.models.weights import Weights
+from swarm_core.progress import Progress, unreported
+from swarm_core.runners.interface import Hardware, Runner, RunnerType, Segment
+
+LOAD_S, PASS_S = 7200, 600
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+PageOrder = tuple[str, tuple[Any, ...]]  # A method of the store, and its arguments.
+
+
+class _Task(NamedTuple):
+    runner_type: RunnerType
+    checkpoint: Checkpoint
+    span: range
+    hardware: Hardware  # Without a team, whose threads can't be sent.
+    threads: int
+    backend: str
+    meeting_file: str
+
+
+class _Store:
+    """The ranks hold the pages. They hear of changes with the next pass, since one may be under way."""
+
+    def __init__(self, count: int, width: int) -> None:
+        self.count, self._page_bytes = count, PAGE_TOKENS * width * 4
+        self._region = Region(count * self._page_bytes)
+        self.outputs = torch.frombuffer(self._region.buffer, dtype=torch.float32).view(-1, width)
+        self.orders: deque[PageOrder] = deque()
+
+    def copy(self, source: int, target: int) -> None:
+        pages = self.outputs.view(self.count, -1)
+        pages[target] = pages[source]
+        self.orders.append(("copy", (source, target)))
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            self._region.give_back(page * self._page_bytes, self._page_bytes)
+        self.orders.append(("release", (list(pages),)))
+
+
+class Ranks:
+    def __init__(
+        self,
+        runner_type: RunnerType,
+        devices: Sequence[torch.device],
+        checkpoint: Checkpoint,
+        span: range,
+        hardware: Hardware,
+        progress: Progress = unreported,
+    ) -> None:
+        self.span, self._devices, skeleton = span, devices, Skeleton(checkpoint.config)
+        Weights(checkpoint, skeleton, skeleton.names_in(span), progress)  # Downloads them once for all.
+        progress("loading", 0, 0)
+        context, folder = multiprocessing.get_context("spawn"), tempfile.mkdtemp()
+        backend = "nccl" if devices[0].type == "cuda" and len(set(devices)) == len(devices) else "gloo"
+        threads, cache_bytes = max(1, hardware.team.size // len(devices)), hardware.cache_bytes // len(devices)
+        self._progress = context.RawValue("q")
+        self._pipes: list[Connection] = []
+        self.processes: list[BaseProcess] = []
+        self.close = weakref.finalize(self, _end, self.processes)
+        try:
+            for index, device in enumerate(devices):
+                own = Hardware(device, hardware.dtype, None, cache_bytes, hardware.quant, Rank(index, len(devices)))  # type: ignore[arg-type]
+                task = _Task(runner_type, checkpoint, span, own, threads, backend, f"{folder}/meeting")
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_be_rank, args=(task, theirs, self._progress), daemon=True)
+                process.start()
+                theirs.close()
+                self.processes.append(process)
+                self._pipes.append(ours)
+            self.store = _Store(min(self._answers(LOAD_S)), checkpoint.config.hidden_size)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def progress(self) -> int:
+        return int(self._progress.value)
+
+    def run(self, hidden: Tensor, segments: Sequence[Segment], blocks: range) -> Tensor:
+        orders = [self.store.orders.popleft() for _ in range(len(self.store.orders))]
+        for pipe in self._pipes:
+            with contextlib.suppress(OSError):  # Its end shows as its answer.
+                pipe.send((orders, hidden.numpy(), segments, blocks))
+        return torch.from_numpy(self._answers(PASS_S)[0])
+
+    def check(self) -> None:
+        """Raises if a rank has ended. Other threads may ask."""
+        for process, device in zip(self.processes, self._devices, strict=True):
+            if wait([process.sentinel], 0):
+                raise SwarmgateError(f"The rank on {device} has ended, so this server stops. Start it again.")
+
+    def _answers(self, seconds: float) -> list[Any]:
+        """One from each rank. Any failure ends them all, since the others would wait for that one for ever."""
+        answers: dict[Any, Any] = {}
+        try:
+            while waiting := [pipe for pipe in self._pipes if pipe not in answers]:
+                for pipe in wait(waiting, seconds) or _fail(f"A rank gave no answer in {seconds} s."):
+                    assert isinstance(pipe, Connection)
+                    answers[pipe] = pipe.recv()
+                    if isinstance(answers[pipe], str):
+                        _fail(answers[pipe])
+        except (OSError, EOFError, SwarmgateError) as error:
+            self.close()
+            raise error if isinstance(error, SwarmgateError) else SwarmgateError("A rank has ended.") from None
+        return [answers[pipe] for pipe in self._pipes]
+
+
+def _fail(why: str) -> NoReturn:
+    raise SwarmgateError(why)
+
+
+def _end(processes: list[BaseProcess]) -> None:
+    for process in processes:
+        process.kill()
+        process.join(10)
+
+
+def _be_rank(task: _Task, pipe: Connection, progress: Any) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # The server needs its ranks while it drains.
+    loaded: list[Runner] = []
+    threading.Thread(target=_watch, args=(loaded, progress), daemon=True).start()
+    try:
+        loaded.append(runner := _load(task))
+        pipe.send(runner.store.count)
+        while True:
+            orders, hidden, segments, blocks = pipe.recv()
+            for method, arguments in orders:
+                getattr(runner.store, method)(*arguments)
+            output = runner.run(torch.from_numpy(hidden), segments, blocks)
+            pipe.send(None if task.hardware.rank.index else output.numpy())
+    except Exception as error:
+        with contextlib.suppress(OSError):
+            pipe.send(f"The rank on {task.hardware.device} failed: {first_line(error)}")
+    os._exit(1)
+
+
+def _load(task: _Task) -> Runner:
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)  # Else they listen on the network.
+    torch.set_num_threads(task.threads)
+    if task.hardware.device.type == "cuda":
+        torch.cuda.set_device(task.hardware.device)
+    rank = task.hardware.rank
+    store = dist.FileStore(task.meeting_file, rank.count)
+    dist.init_process_group(task.backend, store=store, rank=rank.index, world_size=rank.count)
+    return task.runner_type(task.checkpoint, task.span, replace(task.hardware, team=Team(task.threads)), unreported)
+
+
+def _watch(loaded: list[Runner], progress: Any) -> None:
+    """Reports progress, and ends this rank with the server, whatever it is waiting for."""
+    server = multiprocessing.parent_process()
+    while server and server.is_alive():
+        progress.value = sum(runner.progress() for runner in loaded)
+        time.sleep(1)
+    os._exit(1)
