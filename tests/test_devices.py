@@ -19,10 +19,10 @@ from swarm_core.runners import devices
 from swarm_core.runners.generic import GenericRunner
 from swarm_core.runners.interface import Segment
 from tests.processes import Command, is_alive, wait_for
-from tests.swarm import prompt
 from tests.tiny import adapted, reference, save_adapter, save_chat_model, save_model
 
 CACHE = 12 << 20
+TOKENS = torch.randint(128, (45,), generator=torch.Generator().manual_seed(0)).tolist()
 SIX_HEADS = {"num_attention_heads": 6, "num_key_value_heads": 6, "hidden_size": 96, "intermediate_size": 50}
 
 
@@ -32,7 +32,7 @@ def compute_for(folder, **settings):
 
 def assert_server_parity(folder, tolerance=1e-4, model=None, **settings):
     """A prompt, a fork of it in copied pages, a rollback, and a part of the span."""
-    compute, tokens = compute_for(folder, **settings), prompt(0, 45)
+    compute, tokens = compute_for(folder, **settings), TOKENS
     runner, ends = compute.load(range(4), CACHE, unreported), Ends(open_checkpoint(str(folder)), compute.team)
     adapter = "".join(adapter.fingerprint for adapter in compute.adapters)
     expected = (model or reference(folder))(torch.tensor([tokens])).logits[0].detach()
@@ -84,7 +84,7 @@ def test_tensor_parallel_ranks_match_one_device(tmp_path, monkeypatch, family, r
 
 def test_a_dead_rank_takes_its_server_out(tmp_path):
     folder, invite = save_chat_model(tmp_path / "model"), tmp_path / "invite"
-    tokens = prompt(0, 9)
+    tokens = TOKENS[:9]
     expected = reference(folder).generate(torch.tensor([tokens]), max_new_tokens=5, output_scores=True,
                                           return_dict_in_generate=True)  # fmt: skip
     flags = ["--device", "cpu,cpu", "--tensor-parallel", "--new-swarm", "--invite-file", invite]
