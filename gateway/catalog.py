@@ -57,7 +57,6 @@ class Offer(NamedTuple):
 
     def describe(self) -> dict[str, Any]:
         return {
-            "chat": self.model.template is not None,
             "requests": {"running": len(self.engine.admission.running), "waiting": len(self.engine.admission.waiting)},
             "computed": dict(self.engine.laps.counts),
             "routes": self.ring.describe_routes(),
