@@ -72,7 +72,8 @@ async def test_a_full_queue_is_a_429_and_a_request_that_can_never_fit_a_400(swar
     async with httpx.AsyncClient(
         transport=httpx.ASGITransport(behind_door(build_api(catalog), catalog.settings)), base_url="http://gateway/v1"
     ) as http:
-        assert (await http.get("/models")).json()["data"][0]["max_model_len"] == 64
+        listed = (await http.get("/models")).json()["data"][0]
+        assert (listed["max_model_len"], listed["chat"]) == (64, True)
         assert (await http.post("/completions", json={"prompt": [5] * 64})).status_code == 400
         server.runner.gate.clear()
         first = swarm.background(http.post("/completions", json={"prompt": [5] * 40}))

@@ -68,5 +68,6 @@ def _describe(offer: Offer) -> dict[str, Any]:
         "created": offer.model.created,
         "owned_by": owner if slash else "swarmgate",
         "max_model_len": offer.context,
+        "chat": offer.model.template is not None,
         **({"parent": offer.engine.ends.checkpoint.name} if offer.adapter else {}),
     }
