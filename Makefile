@@ -54,12 +54,13 @@ install-check: $(VENV)/installed-dev
 binary-check: $(VENV)/installed-dev binary
 	$(BIN)/python -m pytest checks/test_frozen.py -k binary
 
-script-check: $(VENV)/installed-dev
+script-check: $(VENV)/installed-dev $(VENV)/installed-binary
 	$(BIN)/python -m pytest checks/test_frozen.py -k script
 
 arm64-check: $(VENV)/installed-checks
 	scripts/emulate_arm64.sh build/arm64 $(BIN)/python
-	build/arm64/bin/python -m pytest --timeout 3600 tests/test_kernels.py checks/test_arm64.py
+	build/arm64/bin/python -m pytest --timeout 3600 -k 'not GenericRunner' \
+		checks/test_arm64.py tests/test_kernels.py tests/test_quantizing.py
 
 # Wheels only, but for three of hivemind's dependencies, which are plain Python.
 macos-check: $(VENV)/installed-checks

@@ -15,6 +15,7 @@ from tests.tiny import reference, save_model, sentencepiece_like
 
 pytestmark = pytest.mark.timeout(3600)
 
+BINARY = ROOT / "dist/swarmgate/swarmgate"
 SCRIPT = """
 import json, sys
 from swarm_core import SwarmModelForCausalLM
@@ -34,14 +35,13 @@ def bare(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])  # One for each runner.
-def test_the_binary_answers(family, bare, tmp_path, monkeypatch):
+def test_the_binary_answers(family, bare, tmp_path):
     tokenizer, model = sentencepiece_like(), tmp_path / "tiny"
     tokenizer.save_pretrained(model)
     save_model(model, family, sizes={"vocab_size": len(tokenizer)})
-    monkeypatch.setattr("tests.processes.SWARMGATE", str(ROOT / "dist/swarmgate/swarmgate"))
-    with Command("serve", "--help", env=bare) as usage:
+    with Command("serve", "--help", env=bare, program=BINARY) as usage:
         usage.expect("How many layers to hold")  # Read from the sources.
-    with Command("up", model, "--servers", 2, "--port", 0, env=bare) as up:
+    with Command("up", model, "--servers", 2, "--port", 0, env=bare, program=BINARY) as up:
         assert_answers(up.ready(), model)
         loaded = {region.path for process in up.family() for region in getattr(process, "memory_maps", list)()}
         assert not [path for path in loaded if path.startswith((sys.prefix, f"{sys.base_prefix}/lib/python"))]

@@ -29,13 +29,12 @@ def git_url(_):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_up_answers_after_an_install(source, model, monkeypatch):
+def test_up_answers_after_an_install(source, model):
     with tempfile.TemporaryDirectory() as name:  # Gigabytes, which pytest would keep.
         folder = Path(name)
         run(sys.executable, "-m", "venv", folder / "venv")
         run(folder / "venv/bin/pip", "install", "--constraint", ROOT / "constraints.txt", source(folder))
         [hooks] = folder.glob("venv/lib/*/site-packages/swarmgate/freezing")
         assert len(list(hooks.rglob("hook-*.py"))) == len(list((ROOT / "swarmgate/freezing").rglob("hook-*.py")))
-        monkeypatch.setattr("tests.processes.SWARMGATE", str(folder / "venv/bin/swarmgate"))
-        with Command("up", model, "--port", 0) as up:
+        with Command("up", model, "--port", 0, program=folder / "venv/bin/swarmgate") as up:
             assert_answers(up.ready(), model)

@@ -7,7 +7,7 @@ import sys
 port = int(os.environ["SWARMGATE_PORT"])
 try:
     with socket.create_connection(("127.0.0.1", port), timeout=5) as connection:
-        connection.sendall(b"GET /livez HTTP/1.0\r\nHost: localhost\r\n\r\n")
+        connection.sendall(b"GET /livez HTTP/1.1\r\nHost: localhost\r\n\r\n")
         answer = connection.makefile("rb").readline(200)
 except OSError as error:
     sys.exit(f"Nothing answers on port {port}: {error}")
