@@ -17,10 +17,10 @@ async function refresh() {
   const own = ++round;
   try {
     const { models } = await read("swarm");
-    const offered = JSON.stringify(models.map((model) => [model.id, model.offered]));
+    const offered = JSON.stringify(models.map((model) => [model.fingerprint, model.offered]));
     const listed = offered === listedFor ? null : (await read("v1/models")).data;
     if (own !== round) return; // The key has changed meanwhile.
-    if (listed) offerModels(listed.map(({ id }) => ({ id, chat: chats(id, models) })));
+    if (listed) offerModels(listed);
     listedFor = offered;
     showSwarm(models);
   } catch (error) {
@@ -30,9 +30,6 @@ async function refresh() {
   }
   if (!document.hidden) timer = setTimeout(refresh, POLL_MS);
 }
-
-/** An alias is not in the swarm's list. It is taken to chat, and the gateway says so if it can't. */
-const chats = (id, models) => models.find((model) => model.offered && model.id === id)?.chat ?? true;
 
 function showSwarm(models) {
   const servers = models.flatMap((model) => model.servers).filter((server) => server.state !== "unreachable");
