@@ -4,6 +4,7 @@ import { count, element, number, styled, titled } from "./dom.js";
 
 const COLOURS = 6;
 const MOST_ROUTES = 3;
+const MOST_CELLS = 48; // With more, the lines between them would blur.
 const LABEL_SHARE = 1 / 8; // Of a track. A narrower bar has no room for its numbers.
 const WORKING = ["serving", "moving", "draining"];
 const PARTS = ["network", "queue", "compute"];
@@ -91,13 +92,17 @@ function blockMap(model, colours) {
     titled(element(`span.cell.held-${Math.min(holders, 2)}`), `Block ${block}: ${count(holders, "server")}`),
   );
   const step = Math.max(1, 2 ** Math.ceil(Math.log2(model.blocks / 8)));
-  const marks = model.coverage.map((_, block) => block).filter((at) => at % step === 0 && model.blocks - at > step / 2);
+  const marks = model.coverage.map((_, block) => block).filter((at) => at % step === 0 && model.blocks - at >= step);
   const ticks = [...marks, model.blocks].map((at) => styled(element("span.tick", `${at}`), { start: at }));
   const map = element(
     "div.map",
     heading("Who holds which blocks", { "held-2": "Two or more", "held-1": "One", "held-0": "None" }),
     element("div.row.axis", element("div.track", ticks)),
-    element("div.row", element("div.label", "Coverage"), element("div.track.cells", cells)),
+    element(
+      "div.row",
+      element("div.label", "Coverage"),
+      element(cells.length > MOST_CELLS ? "div.track.cells.fine" : "div.track.cells", cells),
+    ),
     model.servers.map((server) => {
       const works = WORKING.includes(server.state);
       const span = bar(works ? "span.span" : "span.span.absent", server.blocks, true);
