@@ -11,6 +11,7 @@ ENVIRONMENT = {
     "OMP_WAIT_POLICY": "PASSIVE",  # Idle threads leave their cores to the next server on this host.
     "OPENBLAS_NUM_THREADS": "1",  # numpy multiplies nothing here.
     "TRANSFORMERS_VERBOSITY": "error",
+    "USE_HUB_KERNELS": "0",  # transformers must fetch no code to run.
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HIVEMIND_LOGLEVEL": "ERROR",
 }

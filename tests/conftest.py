@@ -12,6 +12,7 @@ for name in [name for name in os.environ if name.startswith("SWARMGATE_")]:
 os.environ["SWARMGATE_HOME"] = str(Path(__file__).parent.parent / ".cache" / "test-home")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["USE_HUB_KERNELS"] = "0"
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)

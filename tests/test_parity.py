@@ -84,7 +84,8 @@ def assert_parity(folder, runner_type, hardware=HARDWARE, tolerance=1e-4):
     long, short, wrong = (torch.randint(128, (size,), generator=random).tolist() for size in (90, 6, 90))
     with torch.inference_mode():
         model = reference(folder)
-        expected = {"long": model(torch.tensor([long])).logits[0], "short": model(torch.tensor([short])).logits[0]}
+        given = {"long": long, "short": short}
+        expected = {name: model(torch.tensor([ids]), use_cache=False).logits[0] for name, ids in given.items()}
     ends = Ends(checkpoint, hardware.team)
     # Block 1 is on both servers, so the second runs part of its span, and in two calls.
     first, second = (runner_type(checkpoint, span, hardware) for span in (range(2), range(1, checkpoint.block_count)))
@@ -95,7 +96,7 @@ def assert_parity(folder, runner_type, hardware=HARDWARE, tolerance=1e-4):
     pages = {"long": [4, 0, 2], "short": [3]}
 
     def run(*steps, tokens=None):
-        ids = [t for name, a, b in steps for t in (tokens or {"long": long, "short": short}[name])[a:b]]
+        ids = [t for name, a, b in steps for t in (tokens or given[name])[a:b]]
         positions = [position for _, a, b in steps for position in range(a, b)]
         hidden = ends.embed(ids, positions) if ids else torch.empty(0, ends.width)
         for hop, (runner, blocks) in enumerate(route):

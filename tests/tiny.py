@@ -15,7 +15,7 @@ TEMPLATE = (
 
 def save_model(folder, family="llama", dtype=torch.bfloat16, *, switches=None, sizes=None, **saving):
     """`switches` go into the family's full-size config, and `sizes` into the shrunken one."""
-    config = tiny_config(AutoConfig.for_model(family, **{"num_hidden_layers": BLOCKS, **(switches or {})}))
+    config = tiny_config(AutoConfig.for_model(family, **{"num_hidden_layers": BLOCKS, **(switches or {})}), None)
     config.update(sizes or {})
     random_model(config, dtype).to(dtype).save_pretrained(folder, **saving)
     return folder

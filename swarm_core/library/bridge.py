@@ -32,7 +32,8 @@ class Bridge:
         return self._call(logits_from, self.engine, wanted, Tenant(pool, adapter=self._adapter))
 
     def look_up(self, tokens: Tensor) -> Tensor:
-        return self._call(self.engine.compute, self.engine.ends.look_up, tokens)
+        rows: Tensor = self._call(self.engine.compute, self.engine.ends.look_up, tokens)
+        return rows
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, list[Piece]]:
         whole = Piece(range(self.engine.ends.checkpoint.block_count), hidden)

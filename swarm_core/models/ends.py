@@ -82,8 +82,8 @@ class Ends:
 
         if min(tokens) >= 0:
             return self._skeleton.run(self._skeleton.base, torch.tensor(tokens), torch.tensor(positions), leave)
-        rows = self.look_up(torch.tensor([max(token, 0) for token in tokens]))
-        given = torch.stack([getattr(token, "embedding", row) for token, row in zip(tokens, rows, strict=True)])
+        usual = self.look_up(torch.tensor([max(token, 0) for token in tokens]))
+        given = torch.stack([getattr(token, "embedding", row) for token, row in zip(tokens, usual, strict=True)])
         with torch.inference_mode():
             inputs = {"inputs_embeds": given[None], "position_ids": torch.tensor([positions])}
             return self._skeleton.call(self._skeleton.base, leave, **inputs)[0]

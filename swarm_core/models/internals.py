@@ -8,7 +8,15 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessor, LogitsProcessorList, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessor,
+    LogitsProcessorList,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
@@ -55,9 +63,14 @@ def compute_buffers(model: PreTrainedModel) -> None:
     """Fill the buffers that no checkpoint holds, such as RoPE's frequencies, in a model on the meta device."""
     for module in model.modules():
         for name in module._non_persistent_buffers_set:
-            setattr(module, name, torch.empty_like(getattr(module, name), device="cpu"))
-        if module._non_persistent_buffers_set:
+            setattr(module, name, torch.zeros_like(getattr(module, name), device="cpu"))
+    for module in model.modules():  # Some fill those of the modules inside them.
+        if any(inner._non_persistent_buffers_set for inner in module.modules()):
             cast(Any, model)._init_weights(module)
+
+
+def supports_sdpa(config: PreTrainedConfig) -> bool:
+    return bool(cast(Any, MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])._supports_sdpa)
 
 
 def gate_experts(experts: nn.Module, gate_and_up: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from swarm_core.models.internals import compute_buffers
+from swarm_core.errors import SwarmgateError
+from swarm_core.models.internals import compute_buffers, supports_sdpa
 
 # Called in place of a layer, with its index, its input, and a function that runs the real layer on an input.
 Visitor = Callable[[int, Tensor, Callable[[Tensor], Tensor]], Tensor]
@@ -43,9 +44,9 @@ def sliding_window(config: PreTrainedConfig, layer: int, default: int | None) ->
     return (config.sliding_window if kinds[layer] == "sliding_attention" else None) if kinds else default
 
 
-def usual_attention(config: PreTrainedConfig) -> str | None:
-    """transformers' default, unless that would leave out the model's cap on the scores."""
-    return "eager" if getattr(config, "attn_logit_softcapping", None) else None
+def usual_attention(config: PreTrainedConfig) -> str:
+    """torch's own, unless that would leave out a cap on the scores. transformers' default may fetch code to run."""
+    return "sdpa" if supports_sdpa(config) and not getattr(config, "attn_logit_softcapping", None) else "eager"
 
 
 def assign(model: nn.Module, name: str, value: Tensor) -> None:
@@ -60,7 +61,7 @@ class Skeleton:
     def __init__(
         self,
         config: PreTrainedConfig,
-        attention: str | None = "eager",
+        attention: str = "eager",
         device: torch.device | None = None,
         dtype: torch.dtype = torch.float32,
         experts: str | None = "eager",
@@ -71,11 +72,14 @@ class Skeleton:
                 copy.deepcopy(config), attn_implementation=attention, experts_implementation=experts, dtype=dtype
             )
         self.model: PreTrainedModel = model.eval()
-        self.prefix, self.layers = next(
+        lists = [
             (name, module)
             for name, module in model.named_modules()
             if isinstance(module, nn.ModuleList) and len(module) == config.num_hidden_layers
-        )
+        ]
+        if not lists:
+            raise SwarmgateError(f"{config.model_type!r} has no list of layers. Choose a model from docs/models.md.")
+        self.prefix, self.layers = lists[0]
         self.base = model.get_submodule(self.prefix.partition(".")[0])  # All but the head.
         state = model.state_dict(keep_vars=True)
         self.shapes: dict[str, tuple[int, ...]] = {name: tuple(value.shape) for name, value in state.items()}

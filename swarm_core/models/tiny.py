@@ -12,30 +12,42 @@ WINDOW = 7
 MAX_PARAMETERS = 30_000_000
 SIZES = {
     ("hidden_size", "n_embd", "d_model", "word_embed_proj_dim"): HEADS * HEAD_DIM,
-    ("num_attention_heads", "n_head"): HEADS,
-    ("head_dim", "v_head_dim", "qk_nope_head_dim", "kv_lora_rank", "q_lora_rank"): HEAD_DIM,
+    ("num_attention_heads", "n_head", "n_heads", "num_heads"): HEADS,
+    ("head_dim", "kv_channels", "v_head_dim", "qk_nope_head_dim", "kv_lora_rank", "q_lora_rank"): HEAD_DIM,
     ("qk_rope_head_dim", "rotary_dim"): HEAD_DIM // 2,
     ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "shared_expert_intermediate_size"): 48,
-    ("moe_intermediate_size",): 24,
-    ("num_experts", "num_local_experts", "n_routed_experts"): 4,
-    ("num_experts_per_tok", "n_group"): 2,
+    ("dff", "intermediate_size_mlp", "shared_intermediate_size", "dense_intermediate_size", "mlp_hidden_size"): 48,
+    ("moe_intermediate_size", "moe_shared_expert_intermediate_size", "expert_ffn_hidden_size"): 24,
+    ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"): 4,
+    ("num_experts_per_tok", "num_experts_per_token", "n_group", "moe_k", "moe_topk", "top_k_experts"): 2,
     ("topk_group",): 1,
-    ("sliding_window", "window_size", "attention_chunk_size"): WINDOW,
-    ("vocab_size",): 128,
+    # Limits on what attention sees. They must be shorter than the check's sequences, or it would not meet them.
+    ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size", "keep_window_size"): WINDOW,
+    ("index_topk", "floor_scale", "sliding_window_size"): WINDOW,
+    ("vocab_size", "vocab_size_per_layer_input"): 128,
+    # Recurrent layers. Mamba's inner width is twice the model's, and is its heads times their size.
+    ("linear_num_key_heads", "n_groups", "mamba_n_groups"): 2,
+    ("linear_num_value_heads", "linear_num_heads", "mamba_n_heads", "mamba_num_heads"): HEADS,
+    ("linear_key_head_dim", "linear_value_head_dim", "linear_head_dim", "index_head_dim"): HEAD_DIM,
+    ("mamba_d_state", "state_size", "ssm_state_size", "chunk_size", "mamba_chunk_size"): 8,
+    ("mamba_d_head", "mamba_head_dim"): 2 * HEAD_DIM,
+    ("mamba_d_ssm",): 2 * HEADS * HEAD_DIM,
 }
 
 
-def tiny_config(config: PreTrainedConfig) -> PreTrainedConfig:
+def tiny_config(config: PreTrainedConfig, special_token: int | None = 0) -> PreTrainedConfig:
     """Every layer and every switch is kept. Only sizes change."""
     values = config.to_dict()
     for name in ("num_key_value_heads", "num_kv_heads"):
         if values.get(name):
-            values[name] = HEADS if values[name] == config.num_attention_heads else min(values[name], 2)
+            values[name] = HEADS if values[name] == getattr(config, "num_attention_heads", 0) else min(values[name], 2)
     for names, size in SIZES.items():
         values.update({name: size for name in names if values.get(name)})
+    if "expand" in values and "num_heads" in values:
+        values["num_heads"] *= values["expand"]
     if "qk_rope_head_dim" in values:  # DeepSeek derives these two.
         values = {name: value for name, value in values.items() if name not in ("head_dim", "qk_head_dim")}
-    values.update({name: None for name in values if name.endswith("_token_id")})
+    values.update({name: special_token for name in values if name.endswith("_token_id") and values[name] is not None})
     _shorten_factors(values.get("rope_parameters") or {})
     return type(config).from_dict(values)
 
@@ -45,7 +57,7 @@ def _shorten_factors(rope: dict[str, Any]) -> None:
     rope.update({name: rope[name][:pairs] for name in ("short_factor", "long_factor") if name in rope})
 
 
-def random_model(config: PreTrainedConfig, stored_as: torch.dtype) -> PreTrainedModel:
+def random_model(config: PreTrainedConfig, stored_as: torch.dtype, seed: int = 0) -> PreTrainedModel:
     """A float32 model whose weights fit `stored_as` exactly, and are large enough for any mistake to show."""
 
     def build() -> PreTrainedModel:
@@ -56,7 +68,7 @@ def random_model(config: PreTrainedConfig, stored_as: torch.dtype) -> PreTrained
     with torch.device("meta"):
         if build().num_parameters() > MAX_PARAMETERS:
             raise ValueError("no small copy of it could be made")
-    model, random = build(), torch.Generator().manual_seed(0)
+    model, random = build(), torch.Generator().manual_seed(seed)
     for name, weight in model.state_dict().items():
         if weight.is_floating_point():
             noise = torch.randn(weight.shape, generator=random)
@@ -78,4 +90,5 @@ def around(text: PreTrainedModel, whole: PreTrainedConfig) -> PreTrainedModel:
     decoder = next(module for module in text.children() if isinstance(module, PreTrainedModel))
     model.set_submodule(next(name for name, module in model.named_modules() if type(module) is type(decoder)), decoder)
     model.set_output_embeddings(text.get_output_embeddings())  # type: ignore[no-untyped-call]
-    return model.train(False)
+    model.train(False)
+    return model

@@ -45,6 +45,7 @@ def check_architecture(runner_type: RunnerType, checkpoint: Checkpoint, hardware
         model = random_model(tiny_config(checkpoint.config), stored_as)
         length = min(20, context_length(model.config))
         tokens = torch.randint(model.config.vocab_size, (2, length), generator=torch.Generator().manual_seed(0))
+        tokens[1, ::2] = tokens[1, 0]  # Equal tokens make ties, which attention that picks its keys may break anyhow.
         expected = model(tokens, use_cache=False).logits
         if checkpoint.whole_config is not checkpoint.config:
             whole = around(model, checkpoint.whole_config)(input_ids=tokens, use_cache=False).logits

@@ -35,7 +35,7 @@ class Layers:
         hardware: Hardware,
         progress: Progress,
         adapters: Sequence[Adapter],
-        attention: str | None,
+        attention: str,
     ) -> None:
         self.finished = 0
         # transformers' default multiplies for all experts in one call, where the device can.

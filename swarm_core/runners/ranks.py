@@ -172,8 +172,7 @@ def _load(task: _Task) -> Runner:
     if task.hardware.device.type == "cuda":
         torch.cuda.set_device(task.hardware.device)
     rank = task.hardware.rank
-    store = dist.FileStore(task.meeting_file, rank.count)
-    dist.init_process_group(task.backend, store=store, rank=rank.index, world_size=rank.count)
+    dist.init_process_group(task.backend, f"file://{task.meeting_file}", rank=rank.index, world_size=rank.count)
     return task.runner_type(task.checkpoint, task.span, replace(task.hardware, team=Team(task.threads)), unreported)
 
 

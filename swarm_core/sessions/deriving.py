@@ -68,7 +68,8 @@ class Deriving:
         self, piece: Piece, gradient: Tensor | None, adapter: str, patience: float
     ) -> tuple[range, Tensor]:
         """The first blocks that one server takes, and their output. If that is all of them, it goes backward."""
-        for failures in count(1):
+        for failures in range(MAX_FAILURES):
+            await asyncio.sleep(0.1 * (2**failures - 2) if failures else 0)
             hop = await self._first_hop(piece.blocks[:MAX_DERIVED_BLOCKS], adapter, patience)
             tensors = (
                 [piece.hidden, gradient] if gradient is not None and hop.blocks == piece.blocks else [piece.hidden]
@@ -77,10 +78,8 @@ class Deriving:
             if isinstance(answer, Tensor):
                 return hop.blocks, answer.view_as(piece.hidden)
             self._roster.health.failed(hop.peer, time.monotonic())
-            if failures >= MAX_FAILURES:
-                break
-            await asyncio.sleep(0.1 * (2 ** (failures - 1) - 1))
-        raise UnavailableError(f"Server {hop.peer} keeps failing: {answer.detail}. See its log.")
+            detail = answer.detail
+        raise UnavailableError(f"Server {hop.peer} keeps failing: {detail}. See its log.")
 
     async def _first_hop(self, blocks: range, adapter: str, patience: float) -> Hop:
         deadline = time.monotonic() + patience

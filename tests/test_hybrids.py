@@ -1,0 +1,85 @@
+"""Models that keep a cache object for each session: pooling, speculation and recovery stay exact."""
+
+import random
+
+import pytest
+import torch
+
+from swarm_core.kernels.attention import PAGE_TOKENS, pages_for
+from swarm_core.models.checkpoint import open_checkpoint
+from swarm_core.runners.interface import Segment
+from swarm_core.runners.separate import SeparateRunner
+from swarm_core.sessions.pool import PoolLimits
+from tests.swarm import Swarm, prompt
+from tests.test_parity import HARDWARE
+from tests.tiny import reference, save_model
+
+BLOCKS = range(1, 4)
+
+
+@pytest.fixture(scope="module", params=["bloom", "qwen3_next"])
+def folder(request, tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), request.param)
+
+
+def runner_for(folder):
+    return SeparateRunner(open_checkpoint(str(folder)), BLOCKS, HARDWARE)
+
+
+def step(runner, rows, start, first_page=0):
+    pages = range(first_page, first_page + pages_for(start + len(rows)))
+    return runner.run(rows, [Segment(start, len(rows), pages)], BLOCKS)
+
+
+async def test_pooling_speculation_and_recovery(folder):
+    model = reference(folder)
+
+    def greedy(tokens, count):
+        return model.generate(torch.tensor([tokens]), max_new_tokens=count)[0, len(tokens) :].tolist()
+
+    async with Swarm(open_checkpoint(str(folder))) as swarm:
+        await swarm.serve((0, 2), (2, 4), runner=SeparateRunner)
+        gateway = await swarm.gateway(PoolLimits(), speculation=True)
+        first = prompt(0, 6) * 8  # It repeats itself, so lookup guesses.
+        assert await gateway.generate(first, 20) == greedy(first, 20)
+        forked = first[:40] + greedy(first[:40], 6) + first[:40]
+        assert await gateway.generate(forked, 20) == greedy(forked, 20)
+        assert gateway.cached >= 40
+        counts = gateway.engine.laps.counts
+        assert counts["guessed"] > counts["accepted"]
+
+        await swarm.serve((2, 4), speed=1, runner=SeparateRunner)
+        await gateway.meet(swarm.servers)
+        assert await gateway.generate(first, 30, after=9, then=swarm.servers[1].kill) == greedy(first, 30)
+        assert gateway.ring.failovers == 1
+
+
+@pytest.mark.parametrize("room", ["plenty", "none"])
+def test_any_order_of_steps_gives_what_one_step_does(folder, room):
+    runner, whole, choose = runner_for(folder), runner_for(folder), random.Random(0)
+    runner.state_bytes *= room == "plenty"
+    torch.manual_seed(0)
+    inputs = [torch.empty(0, 64), torch.empty(0, 64)]
+    for _ in range(25):
+        session = choose.randrange(2)
+        start = max(0, len(inputs[session]) - choose.choice([0, 0, 0, 1, 3, 40]))
+        rows = torch.randn(choose.choice([1, 1, 4, 30]), 64)
+        inputs[session] = torch.cat([inputs[session][:start], rows])
+        expected = step(whole, inputs[session], 0)[start:]
+        torch.testing.assert_close(step(runner, rows, start, 20 * session), expected, atol=1e-3, rtol=1e-3)
+    assert room == "plenty" or len(runner.states) == 1
+
+
+def test_going_back_a_little_recomputes_little_and_leaves_nothing(folder):
+    runner, computed = runner_for(folder), []
+    run = runner._layers.run
+    runner._layers.run = lambda hidden, *others, **options: (
+        computed.append(len(hidden)) or run(hidden, *others, **options)
+    )
+    for start, size in [(0, 300), (300, 1), (301, 8), (304, 8), (312, 1)]:
+        step(runner, torch.randn(size, 64), start)
+    assert sum(computed) <= 318 + 3  # The three guesses that were right.
+    assert len(runner.states) == 1
+    runner.store.release(range(pages_for(313)))
+    step(runner, torch.randn(PAGE_TOKENS, 64), 0, 30)
+    assert [state.cache.length for state in runner.states] == [PAGE_TOKENS]
