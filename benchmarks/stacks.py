@@ -61,7 +61,9 @@ class Stacks(contextlib.ExitStack):
         return str(invite)
 
     def gateway(self, model: str, invite: str, *flags: str) -> str:
-        process = self._start(*SWARMGATE, "gateway", "--join", invite, "--model", model, "--port", 0, *flags)
+        process = self._start(
+            *SWARMGATE, "gateway", "--join", invite, "--model", model, "--port", 0, "--log-level", "warning", *flags
+        )
         return read_line(process, "Ready").split()[-1].removesuffix("/v1")
 
     def llama(self, programs: Path, gguf: Path, workers: int, *flags: Any) -> str:
