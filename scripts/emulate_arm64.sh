@@ -40,7 +40,7 @@ version=$("$folder/bin/python" -c 'import sys; print("%d.%d" % sys.version_info[
 packages=$folder/lib/python$version/site-packages
 "$python" -m uv pip install --python-platform aarch64-manylinux_2_31 --python-version "$version" --target "$packages" \
     --no-python-downloads --constraint constraints.txt --reinstall-package hivemind \
-    --editable . hypothesis pytest-asyncio pytest-timeout
+    --editable . httpx hypothesis pytest-asyncio pytest-timeout
 
 daemon=$packages/hivemind/hivemind_cli/p2pd
 install "$daemon" "$root/usr/bin/p2pd"
