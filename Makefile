@@ -3,6 +3,7 @@
 # make lint                                  run ruff, mypy and import-linter
 # make binary                                build dist/swarmgate/, which needs no Python
 # make cuda-check                            on a GPU: compare with transformers, and time both
+# make architectures                         rewrite the list in docs/models.md
 # make install                               build .venv, as the others do when they need it
 #
 # With CPU=1, a new .venv gets torch's CPU build, which on Linux is several GB smaller.
@@ -21,7 +22,7 @@ CPU_INDEX := https://download.pytorch.org/whl/cpu
 PYTHON313 := python3.13
 VENV313 := build/python313
 
-.PHONY: run test lint binary install cuda-check
+.PHONY: run test lint binary install cuda-check architectures
 .PHONY: deploy-check install-check binary-check script-check arm64-check macos-check python313-check
 
 run: $(VENV)/installed
@@ -42,8 +43,11 @@ binary: $(VENV)/installed-binary
 install: $(VENV)/installed
 
 cuda-check: $(VENV)/installed-dev
-	$(BIN)/python -m pytest tests/test_parity.py -k on_cuda
-	$(BIN)/python benchmarks/device.py
+	$(BIN)/python -m pytest tests/test_cuda.py
+	$(BIN)/python benchmarks/device.py --quant none,int8,int4
+
+architectures: $(VENV)/installed-dev
+	$(BIN)/python -m tests.architectures
 
 deploy-check: $(VENV)/installed-dev
 	$(BIN)/python -m pytest checks/test_linters.py tests/test_deploy.py
