@@ -7,6 +7,7 @@ and has other weights and tokens. With families named, the results are only prin
 """
 
 import multiprocessing
+import os
 import sys
 import tempfile
 import textwrap
@@ -106,6 +107,7 @@ def write_page(outcomes):
 
 
 def main():
+    os.environ["USE_HUB_KERNELS"] = "0"
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     families, outcomes = sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), defaultdict(list)
