@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import sys
 from typing import NoReturn
 
 from swarm_core.machine import raise_open_file_limit
@@ -21,6 +22,8 @@ def prepare_process() -> None:
     """Before torch and hivemind are imported."""
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    # Some of transformers' models fetch kernels when they are imported, whatever the variable says, if this is there.
+    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
     raise_open_file_limit()
     gc.set_threshold(50_000)  # At the default, collections take a sixth of the time that the imports do.
 

@@ -7,7 +7,6 @@ and has other weights and tokens. With families named, the results are only prin
 """
 
 import multiprocessing
-import os
 import sys
 import tempfile
 import textwrap
@@ -25,6 +24,7 @@ from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.configs import text_part
 from swarm_core.models.files import FolderFiles
 from swarm_core.models.tiny import random_model, tiny_config
+from swarm_core.process import prepare_process
 from swarm_core.runners.check import UnsupportedError
 from swarm_core.runners.loading import choose_runner
 from tests.test_parity import HARDWARE, assert_parity
@@ -107,7 +107,7 @@ def write_page(outcomes):
 
 
 def main():
-    os.environ["USE_HUB_KERNELS"] = "0"
+    prepare_process()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     families, outcomes = sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), defaultdict(list)

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -149,3 +151,9 @@ def test_a_multimodal_model_that_treats_text_in_its_own_way_is_refused(tmp_path)
     save_multimodal(tmp_path, "mistral3", "gemma2", VISION)  # It leaves out this text model's cap on the logits.
     with pytest.raises(UnsupportedError, match=r"'mistral3'.*otherwise than its text part"):
         choose_runner(open_checkpoint(str(tmp_path)), HARDWARE)
+
+
+def test_transformers_asks_the_hub_for_no_code_to_run(tmp_path, hub):
+    program = "from swarm_core.process import *; prepare_process(); from transformers import GPTNeoForCausalLM"
+    subprocess.run([sys.executable, "-c", program], env=os.environ | hub.environment(tmp_path), check=True)
+    assert not hub.asked.is_set()

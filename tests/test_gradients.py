@@ -100,7 +100,8 @@ async def test_prompt_tuning_with_peft_learns_and_generates_as_locally(swarm, ti
 
     def tune(base):
         torch.manual_seed(0)
-        model = peft.get_peft_model(base, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4))
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4, prompt_tuning_init="SAMPLE_VOCAB")
+        model = peft.get_peft_model(base, config)
         optimizer, losses = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=3), []
         for _ in range(5):
             loss = model(input_ids=IDS, attention_mask=MASK, labels=LABELS).loss
