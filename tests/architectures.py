@@ -92,7 +92,7 @@ def attempt(family):
 def write_page(outcomes):
     matching = sum(len(outcomes[name]) for name in RUNNERS.values())
     summary = (
-        f"`python -m tests.architectures` writes this section. It tries the {sum(map(len, outcomes.values()))} "
+        f"`make architectures` writes this section. It tries the {sum(map(len, outcomes.values()))} "
         f"causal-LM architectures of transformers {transformers.__version__}, each on a tiny copy of its default "
         f"config with random weights: {matching} match transformers, and the others are refused. A real checkpoint's "
         'switches may change the outcome. "No tiny copy" means that the default config is incomplete, or does not '

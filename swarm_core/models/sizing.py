@@ -61,9 +61,9 @@ def ends_memory(checkpoint: Checkpoint, quant: Quant) -> int:
 
 def cached_per_token(config: PreTrainedConfig) -> int:
     """Numbers in one block. A recurrent layer is counted as attention, which leaves room for its state."""
-    if "heads" not in str([*vars(config), *config.attribute_map]) or config.is_heterogeneous:
+    heads = None if config.is_heterogeneous else getattr(config, "num_attention_heads", None)
+    if not heads:
         return 2 * int(config.hidden_size)
-    heads = getattr(config, "num_attention_heads", 1)
     if hasattr(config, "qk_head_dim"):  # Latent attention is cached expanded.
         return int(heads * (config.qk_head_dim + config.v_head_dim))
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads

@@ -1,5 +1,6 @@
 """Which devices a server computes on, and in what format."""
 
+import gc
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -41,7 +42,11 @@ def arithmetic(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
 
 
 def device_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] * 9 // 10 if device.type == "cuda" else usable_memory()
+    if device.type != "cuda":
+        return usable_memory()
+    gc.collect()
+    torch.cuda.empty_cache()  # What a trial took.
+    return torch.cuda.mem_get_info(device)[0] * 9 // 10
 
 
 def shares_of(devices: Sequence[torch.device]) -> list[int]:
@@ -52,7 +57,7 @@ def shares_of(devices: Sequence[torch.device]) -> list[int]:
 def disagreement(runner_type: RunnerType, checkpoint: Checkpoint, hardware: Hardware, block: int) -> str | None:
     """Why this device can't be trusted, if a block on it does not do what the CPU does."""
     hidden = torch.randn(12, checkpoint.config.hidden_size, generator=torch.Generator().manual_seed(0))
-    hidden = hidden.to(hardware.dtype).float()
+    hidden = (hidden / 50).to(hardware.dtype).float()  # Small, or rounding it would swamp what the block adds.
 
     def added(hardware: Hardware) -> torch.Tensor:
         plain = replace(hardware, cache_bytes=64 << 20, quant="none")
