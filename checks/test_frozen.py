@@ -34,14 +34,17 @@ def bare(tmp_path):
     return {"PATH": str(tmp_path / "nothing"), "HOME": str(tmp_path), "SWARMGATE_HOME": str(tmp_path / "home")}
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])  # One for each runner.
-def test_the_binary_answers(family, bare, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "flags"),  # One for each runner, and one that starts ranks.
+    [("llama", []), ("gpt2", []), ("qwen3_next", []), ("llama", ["--device", "cpu,cpu", "--tensor-parallel"])],
+)
+def test_the_binary_answers(family, flags, bare, tmp_path):
     tokenizer, model = sentencepiece_like(), tmp_path / "tiny"
     tokenizer.save_pretrained(model)
     save_model(model, family, sizes={"vocab_size": len(tokenizer)})
     with Command("serve", "--help", env=bare, program=BINARY) as usage:
         usage.expect("How many layers to hold")  # Read from the sources.
-    with Command("up", model, "--servers", 2, "--port", 0, env=bare, program=BINARY) as up:
+    with Command("up", model, "--servers", 2, "--port", 0, *flags, env=bare, program=BINARY) as up:
         assert_answers(up.ready(), model)
         loaded = {region.path for process in up.family() for region in getattr(process, "memory_maps", list)()}
         assert not [path for path in loaded if path.startswith((sys.prefix, f"{sys.base_prefix}/lib/python"))]

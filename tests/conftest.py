@@ -1,6 +1,7 @@
 """Settings and fixtures for the whole suite. Libraries are imported only after their environment is set."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,8 @@ for name in [name for name in os.environ if name.startswith("SWARMGATE_")]:
 os.environ["SWARMGATE_HOME"] = str(Path(__file__).parent.parent / ".cache" / "test-home")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-os.environ["USE_HUB_KERNELS"] = "0"
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+sys.modules["kernels"] = None  # With it, transformers and bitsandbytes would fetch code from the hub.
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")

@@ -89,7 +89,7 @@ def test_an_invite_to_a_swarm_that_is_gone():
 
 def test_up_passes_on_a_servers_refusal(tmp_path):
     save_chat_model(tmp_path)
-    assert "architecture 'bloom'" in error_of("up", save_model(tmp_path, "bloom"), "--port", 0, "--servers", 1)
+    assert "architecture 'bert'" in error_of("up", save_model(tmp_path, "bert"), "--port", 0, "--servers", 1)
 
 
 def test_a_flag_beats_a_variable_which_beats_the_env_file(tmp_path):

@@ -159,10 +159,10 @@ class World:
         for at in range(PAGE_TOKENS):
             self.slots[target * PAGE_TOKENS + at] = self.slots.get(source * PAGE_TOKENS + at)
 
-    def choose(self, tokens, max_tokens, warm):
+    def choose(self, tokens, max_tokens, warm, adapter):
         return Start(self.route, max(warm.values(), default=0), has_room=True)
 
-    def open(self, route):
+    def open(self, route, adapter):
         return Session("gateway", route)
 
     def reserve(self, session, tokens):

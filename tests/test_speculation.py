@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from swarm_core.generation.admission import Limits
 from swarm_core.generation.drafting import Drafting
 from swarm_core.generation.jobs import Job, Tenant
 from swarm_core.generation.planning import plan_lap
@@ -20,6 +21,7 @@ from swarm_core.sessions.pool import PoolLimits
 from swarm_core.sessions.session import Session
 from swarm_core.speculation.drafter import Drafter
 from swarm_core.speculation.guesses import Guesses, longest_match
+from tests.processes import wait_for
 from tests.swarm import prompt, until
 from tests.tiny import save_model
 
@@ -144,7 +146,7 @@ def test_a_reply_over_http_is_the_same_with_and_without(site, monkeypatch, optio
     }
     counts, replies = site.offer.engine.laps.counts, []
     for speculates in (False, True):
-        monkeypatch.setattr(site.offer.engine, "_speculates", speculates)
+        monkeypatch.setattr(site.offer.engine, "limits", Limits(speculation=speculates))
         before, reply = counts["accepted"], site.post("/v1/chat/completions", **body)
         assert (counts["accepted"] > before) == speculates
         replies.append((reply["choices"], reply["usage"]["completion_tokens"]))
@@ -153,6 +155,7 @@ def test_a_reply_over_http_is_the_same_with_and_without(site, monkeypatch, optio
 
 def test_swarm_reports_each_hops_times(site):
     site.post("/v1/completions", prompt="abc")
+    wait_for(lambda: all(member.status.compute_s for member in site.offer.ring.roster.members.values()))
     (route,) = site.http.get("/swarm").json()["models"][0]["routes"]
     assert (route["precision"], route["wire"], [hop["blocks"] for hop in route["hops"]]) == (
         "float32",

@@ -41,7 +41,7 @@ class NormalFloats:
 @cache
 def works_on(device: torch.device, dtype: torch.dtype) -> bool:
     """Found by trying, since a bitsandbytes that was built for another CUDA imports and then fails."""
-    if device.type != "cuda" or not importlib.util.find_spec("bitsandbytes"):
+    if not importlib.util.find_spec("bitsandbytes"):
         return False
     try:
         weight = torch.randn(4 * GROUP, 2 * GROUP, generator=torch.Generator().manual_seed(0)).to(device, dtype)

@@ -22,7 +22,7 @@ from swarm_core.runners.lora import Lora
 
 def precision(hardware: Hardware) -> str:
     """Servers that share this name give the same tokens, or nearly."""
-    if hardware.quant == "int4" and nf4.works_on(hardware.device, hardware.dtype):
+    if hardware.quant == "int4" and hardware.device.type == "cuda" and nf4.works_on(hardware.device, hardware.dtype):
         return "nf4"
     return str(hardware.dtype if hardware.quant == "none" else hardware.quant).removeprefix("torch.")
 
