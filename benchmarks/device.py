@@ -75,7 +75,9 @@ def compare(folder: Path, device: torch.device, quants: list[str]) -> bool:
     hardware = Hardware(device, torch.bfloat16, Team(usable_cores()), checkpoint.block_count * 160 << 20)
     ends, agrees = Ends(checkpoint, hardware.team), True
     inputs = [torch.randint(1000, (streams, context + STEPS * size)) for streams, context, size in CASES]
-    local = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, attn_implementation="sdpa")
+    local = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, attn_implementation="sdpa", use_kernels=False
+    )
     local = local.model.to(device)
     # cuDNN's attention plans anew for each length, which would slow transformers down.
     torch.backends.cuda.enable_cudnn_sdp(False)

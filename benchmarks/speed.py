@@ -93,7 +93,9 @@ class Transformers:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         self._tokenizer = AutoTokenizer.from_pretrained(model)
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="sdpa")
+        self._model = AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float32, attn_implementation="sdpa", use_kernels=False
+        )
         self._arrivals: list[float] = []
 
     def ask(self, question: str, max_tokens: int) -> Timing:

@@ -14,7 +14,8 @@ os.environ["SWARMGATE_HOME"] = str(Path(__file__).parent.parent / ".cache" / "te
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-sys.modules["kernels"] = None  # With it, transformers and bitsandbytes would fetch code from the hub.
+# Or transformers and bitsandbytes would fetch code from the hub.
+os.environ["USE_HUB_KERNELS"], sys.modules["kernels"] = "0", None
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
