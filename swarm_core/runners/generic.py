@@ -10,10 +10,9 @@ from swarm_core.models.adapters import Adapter
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.progress import Progress, unreported
 from swarm_core.runners import paged_attention
-from swarm_core.runners.graphs import Graphs
 from swarm_core.runners.interface import Hardware, PageStore, Segment
 from swarm_core.runners.layers import Layers
-from swarm_core.runners.paged_attention import Attention, Options, PagedAttention, attend_to_nothing, attending_with
+from swarm_core.runners.paged_attention import Attention, Options, PagedAttention, attending_with
 
 
 class GenericRunner:
@@ -35,8 +34,6 @@ class GenericRunner:
             layer: (next(parts).unflatten(1, (PAGE_TOKENS, *key)), next(parts).unflatten(1, (PAGE_TOKENS, *value)))
             for layer, (key, value) in shapes.items()
         }
-        is_one_gpu = hardware.device.type == "cuda" and hardware.rank.count == 1
-        self.graphs = Graphs(self._forward, hardware.device) if is_one_gpu else None
 
     def progress(self) -> int:
         return self._layers.finished
@@ -46,9 +43,8 @@ class GenericRunner:
             return hidden
         attention = PagedAttention(self._cache, segments, self._hardware.device)
         entering = hidden.to(self._hardware.device, self._hardware.dtype)
-        forward = self.graphs if self.graphs and not any(segment.adapter for segment in segments) else self._forward
         with self._layers.lora.applied_to(segments):
-            return forward(entering, attention.positions, blocks, attention).to("cpu", torch.float32)
+            return self._forward(entering, attention.positions, blocks, attention).to("cpu", torch.float32)
 
     def _forward(self, hidden: Tensor, positions: Tensor, blocks: range, attention: Attention) -> Tensor:
         with attending_with(attention):
@@ -60,7 +56,7 @@ class GenericRunner:
 
         def note(layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             shapes[layer] = (key.shape[1:], value.shape[1:])
-            return attend_to_nothing(layer, query, key, value, options)
+            return query.new_zeros(*query.shape[:2], value.shape[2])
 
         position = torch.zeros(1, dtype=torch.long, device=self._hardware.device)
         self._forward(position.new_ones(1, width, dtype=self._hardware.dtype), position, self.span, note)

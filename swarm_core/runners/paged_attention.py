@@ -34,10 +34,6 @@ class Attention(Protocol):
         """All tensors are [tokens, heads, head_dim]."""
 
 
-def attend_to_nothing(layer: int, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-    return query.new_zeros(*query.shape[:2], value.shape[2])
-
-
 # Not an argument, since some models pass nothing of their caller's down to attention.
 _current: ContextVar[Attention] = ContextVar("attention")
 
