@@ -3,7 +3,6 @@
 import gc
 import os
 import sys
-import sys
 from typing import NoReturn
 
 from swarm_core.machine import raise_open_file_limit
