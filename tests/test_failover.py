@@ -70,7 +70,8 @@ def swarm(tmp_path_factory):
             "our/other": save_chat_model(folder / "other", rms_norm_eps=0.1),
         }
         running.bootstrap()
-        gateway = running.start("gateway", "--join", running.invite, "--port", 0)
+        # With guesses, this repetitive reply can end between two of a server's reports, before it is seen in use.
+        gateway = running.start("gateway", "--join", running.invite, "--port", 0, "--no-speculation")
         for _ in range(4):
             running.serve("--num-blocks", 2)
         running.url = gateway.ready()
