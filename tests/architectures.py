@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from huggingface_hub import constants
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -24,7 +25,6 @@ from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.configs import text_part
 from swarm_core.models.files import FolderFiles
 from swarm_core.models.tiny import random_model, tiny_config
-from swarm_core.process import prepare_process
 from swarm_core.runners.check import UnsupportedError
 from swarm_core.runners.loading import choose_runner
 from tests.test_parity import HARDWARE, assert_parity
@@ -107,7 +107,7 @@ def write_page(outcomes):
 
 
 def main():
-    prepare_process()
+    constants.HF_HUB_OFFLINE = True  # Some models look for kernels on the hub when they are imported.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     families, outcomes = sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), defaultdict(list)
