@@ -22,6 +22,8 @@ control_socket_disable = True  # It would start a thread before the fork, and ne
 logger_class = "gateway.under_gunicorn.Logger"
 loglevel = _settings.log_level.replace("debug", "info")  # At debug it lists its --env, where keys may be.
 
+on_starting = under_gunicorn.on_starting
+on_reload = under_gunicorn.on_reload
 when_ready = under_gunicorn.when_ready
 child_exit = under_gunicorn.child_exit
 on_exit = under_gunicorn.on_exit

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.door import behind_door
 from gateway.errors import ApiError
-from gateway.reloading import latest_settings
+from gateway.reloading import settings_in_force
 from swarm_core.errors import SwarmgateError
 from swarm_core.logs import start_logging
 from swarm_core.process import prepare_process
@@ -39,7 +39,7 @@ def create_app() -> "Gateway":
 
 class Gateway:
     def __init__(self) -> None:
-        self.settings = latest_settings()
+        self.settings = settings_in_force()
         self.failed = self.was_ready = False
         self._catalog: Catalog | None = None
         self._api: ASGIApp | None = None
@@ -59,7 +59,7 @@ class Gateway:
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
-        self.settings = latest_settings()  # With --preload, this object is older than the last reload.
+        self.settings = settings_in_force()  # With --preload, this object is older than the last reload.
         start_logging(self.settings)
         self._door = behind_door(self._answer, self.settings)
         asyncio.get_running_loop().call_later(WARM_UP_S, self._stop_holding)

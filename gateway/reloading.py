@@ -1,28 +1,23 @@
-"""The settings of a gateway that can be reloaded. A mistake stops a start, but not a gateway that is serving."""
+"""The settings of a gateway that can be reloaded.
 
-import logging
+gunicorn's master reads them at the start and at each reload, and its workers inherit them. A worker that read for
+itself, say in place of one that died, would take up a `.env` that someone is still editing.
+"""
 
 from gateway.settings import GatewaySettings
-from swarm_core.errors import SwarmgateError
 from swarm_core.net.invite import read_invite
 from swarm_core.settings import read_settings
 
-log = logging.getLogger(__name__)
-
-# gunicorn's master reads first, and its workers inherit both.
-_last_good: GatewaySettings | None = None
-_last_problem: str | None = None
+_in_force: GatewaySettings | None = None
 
 
-def latest_settings() -> GatewaySettings:
-    global _last_good, _last_problem
-    try:
-        settings = read_settings(GatewaySettings)
-        _last_good, _last_problem = settings.model_copy(update={"join": read_invite(settings.join).encode()}), None
-    except SwarmgateError as error:
-        if _last_good is None:
-            raise
-        if str(error) != _last_problem:
-            log.error("The earlier settings stay. %s", error)
-        _last_problem = str(error)
-    return _last_good
+def settings_in_force() -> GatewaySettings:
+    return _in_force or reload_settings()
+
+
+def reload_settings() -> GatewaySettings:
+    """If this raises, the earlier ones stay in force."""
+    global _in_force
+    settings = read_settings(GatewaySettings)
+    _in_force = settings.model_copy(update={"join": read_invite(settings.join).encode()})
+    return _in_force

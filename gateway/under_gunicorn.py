@@ -8,6 +8,8 @@ import secrets
 import shutil
 import signal
 import tempfile
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,22 +19,42 @@ from gunicorn.arbiter import Arbiter  # type: ignore[import-untyped]
 from uvicorn_worker import UvicornWorker  # type: ignore[import-untyped]
 
 from gateway.http_server import HttpServer, server_options
-from gateway.reloading import latest_settings
+from gateway.reloading import reload_settings, settings_in_force
 from gateway.settings import GatewaySettings
 from swarm_core.errors import SwarmgateError
 from swarm_core.logs import formatter, start_logging
 from swarm_core.process import exit_at_once
 from swarm_core.tasks import first_to_end
 
+log = logging.getLogger(__name__)
+
 HEARTBEAT_S = 0.5
 METRICS_FOLDER = Path(tempfile.gettempdir()) / f"swarmgate-metrics-{secrets.token_hex(8)}"
 
 
 def prepare_master() -> GatewaySettings:
-    """At the start, and at each reload."""
+    """As gunicorn reads its config: at the start, and at each reload."""
     os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(METRICS_FOLDER)  # prometheus_client looks when it is imported.
+    with suppress(SwarmgateError):  # A reload's mistake is for `on_reload` to tell.
+        reload_settings()
+    return _or_exit(settings_in_force)
+
+
+def on_starting(arbiter: Any) -> None:
+    """gunicorn's --env and --chdir take effect after its config is read, so this and `on_reload` read again."""
+    _or_exit(reload_settings)
+
+
+def on_reload(arbiter: Any) -> None:
     try:
-        settings = latest_settings()
+        reload_settings()
+    except SwarmgateError as error:
+        log.error("The earlier settings stay. %s", error)
+
+
+def _or_exit(read: Callable[[], GatewaySettings]) -> GatewaySettings:
+    try:
+        settings = read()
     except SwarmgateError as error:
         raise SystemExit(f"swarmgate: {error}") from None
     start_logging(settings)
@@ -60,14 +82,14 @@ class Logger(glogging.Logger):  # type: ignore[misc]
     def setup(self, cfg: Any) -> None:
         super().setup(cfg)
         for handler in self.error_log.handlers:
-            handler.setFormatter(formatter(latest_settings()))
+            handler.setFormatter(formatter(settings_in_force()))
 
 
 class Worker(UvicornWorker):  # type: ignore[misc]
     """uvicorn's own stops its heartbeat while it drains, drains without a bound, and outlives a killed master."""
 
     def __init__(self, *arguments: Any) -> None:
-        self.CONFIG_KWARGS = server_options(latest_settings()) | {"lifespan": "on"}
+        self.CONFIG_KWARGS = server_options(settings_in_force()) | {"lifespan": "on"}
         super().__init__(*arguments)
         logging.getLogger("uvicorn.error").setLevel(max(logging.WARNING, self.log.loglevel))
 
@@ -76,7 +98,7 @@ class Worker(UvicornWorker):  # type: ignore[misc]
 
     async def _run(self) -> NoReturn:
         gateway = self.config.app = self.wsgi
-        server = HttpServer(self.config, latest_settings().drain_timeout, gateway.cut_short)
+        server = HttpServer(self.config, settings_in_force().drain_timeout, gateway.cut_short)
 
         def stop(at_once: bool) -> None:
             server.should_exit = True

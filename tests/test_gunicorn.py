@@ -105,26 +105,30 @@ def test_the_nginx_site_serves_nobody_if_the_gateway_has_no_key(site, tmp_path):
 
 def test_a_worker_through_a_stalled_client_a_kill_a_bad_reload_and_a_stop(site, gate, tmp_path):
     """One test, since each start takes seconds."""
-    write_env(tmp_path, site, api_key=KEY, send_timeout=1)
+    write_env(tmp_path, site, api_key=KEY)
     with (
-        Gunicorn(cwd=tmp_path, env={"TMPDIR": str(tmp_path)}) as gunicorn,
+        Gunicorn("--env", "SWARMGATE_SEND_TIMEOUT=1", cwd=tmp_path, env={"TMPDIR": str(tmp_path)}) as gunicorn,
         httpx.Client(base_url=gunicorn.url, headers=bearer(KEY), timeout=300) as http,
     ):
         assert http.get("/livez").json() == {"status": "alive"}
         gunicorn.wait_until_ready(1)
         with stall(gunicorn.url, KEY):
             assert http.post(CHAT, json=ASK).json()["choices"][0]["message"]["content"] == site.answer
-            gunicorn.expect("Dropped a client")
+            gunicorn.expect("Dropped a client that read nothing for 1 s")
 
+        write_env(tmp_path, site, api_key=NEW_KEY)  # Nobody has asked for a reload.
         (worker,), daemon = gunicorn.workers, gunicorn.daemon()
         worker.kill()
         wait_for(lambda: not is_alive(daemon), 60)
+        gunicorn.wait_until_ready(2)
+        assert httpx.get(f"{gunicorn.url}/v1/models", headers=bearer(KEY), timeout=300).status_code == 200
 
         write_env(tmp_path, site, key_rate="fast")
-        gunicorn.process.send_signal(signal.SIGHUP)
-        gunicorn.expect("The earlier settings stay. Bad SWARMGATE_KEY_RATE")
-        gunicorn.wait_until_ready(2)
-        assert httpx.post(f"{gunicorn.url}{CHAT}", json=ASK).status_code == 401
+        for times in (3, 4):
+            gunicorn.process.send_signal(signal.SIGHUP)
+            gunicorn.wait_until_ready(times)
+            wait_for(lambda: len(gunicorn.workers) == 1)
+        assert httpx.post(f"{gunicorn.url}{CHAT}", json=ASK, timeout=300).status_code == 401
 
         gate.clear()
         with http.stream("POST", CHAT, json=ASK | {"stream": True}) as stream:
@@ -134,7 +138,7 @@ def test_a_worker_through_a_stalled_client_a_kill_a_bad_reload_and_a_stop(site, 
             gate.set()
             assert text_of(events_of(stream)) == site.answer
         assert gunicorn.process.wait(120) == 0
-        assert gunicorn.output.count("The earlier settings stay") == 1
+        assert gunicorn.output.count("The earlier settings stay. Bad SWARMGATE_KEY_RATE") == 2
         assert "Traceback" not in gunicorn.output
     assert (list(filter(is_alive, family)), list(tmp_path.glob("swarmgate-metrics-*"))) == ([], [])
 
