@@ -36,7 +36,7 @@ from swarm_core.runners.gradients import Differentiable
 from swarm_core.runners.interface import Runner
 from swarm_core.runners.loading import measure_speed
 from swarm_core.runners.ranks import Ranks
-from swarm_core.tasks import first_to_end
+from swarm_core.tasks import first_to_end, within
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ class BlockServer:
             await first_to_end(hold_spans(), self.listing.keep_fresh())
         finally:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.listing.update(state=State.GONE), WITHDRAW_S)
+                await within(WITHDRAW_S, self.listing.update(state=State.GONE))
 
     async def _choose(self) -> range:
         if self.listing.record.pinned:

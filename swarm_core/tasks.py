@@ -1,10 +1,34 @@
-"""Run coroutines that stand or fall together."""
+"""Run coroutines within a time, or so that they stand or fall together."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterable
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+
+
+@asynccontextmanager
+async def deadline(seconds: float) -> AsyncIterator[None]:
+    """`asyncio.timeout`, which also raises a cancellation that the code inside has dropped.
+
+    Before Python 3.12, `asyncio.wait_for` drops one that comes just as its work ends. hivemind waits with it, and a
+    node would go on after its SIGTERM.
+    """
+    task = asyncio.current_task()
+    assert task is not None
+    earlier = task.cancelling()
+    async with asyncio.timeout(seconds):
+        try:
+            yield
+        finally:
+            if task.cancelling() > earlier:
+                raise asyncio.CancelledError
+
+
+async def within(seconds: float, work: Awaitable[Result]) -> Result:
+    async with deadline(seconds):
+        return await work
 
 
 async def first_to_end(*coroutines: Coroutine[Any, Any, Result]) -> Result:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from server.settings import ServerSettings
 from swarm_core.errors import SwarmgateError
 from swarm_core.progress import Progress
-from swarm_core.tasks import first_to_end
+from swarm_core.tasks import first_to_end, within
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ async def _stop(process: asyncio.subprocess.Process) -> None:
     if process.returncode is None:
         process.terminate()
         try:
-            await asyncio.wait_for(process.wait(), STOP_S)
+            await within(STOP_S, process.wait())
         except TimeoutError:
             process.kill()
             await process.wait()

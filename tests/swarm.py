@@ -31,6 +31,7 @@ from swarm_core.runners.gradients import Differentiable
 from swarm_core.runners.interface import Hardware
 from swarm_core.sessions.pool import Pool, PoolLimits
 from swarm_core.sessions.ring import Ring
+from swarm_core.tasks import within
 
 LOOPBACK = Listening()
 # Loopback delays on a busy machine could otherwise be taken for a network's.
@@ -66,7 +67,7 @@ class Inbox:
         self._heard.put_nowait(None)
 
     async def next(self):
-        return await asyncio.wait_for(self._heard.get(), 30)
+        return await within(30, self._heard.get())
 
 
 class WatchedRunner:

@@ -1,6 +1,7 @@
 """Who may do what in a swarm, and how nodes stay in it."""
 
 import asyncio
+import contextlib
 import socket
 import time
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from swarm_core.net.validator import MembersOnly
 from swarm_core.protocol.frames import encode_frame
 from swarm_core.protocol.messages import VERSION, Answers, Attach, Batch, Close, Hop, Problem, State, Step
 from swarm_core.routing.directory import Listing, read_directory
+from swarm_core.tasks import within
 from tests.swarm import Inbox, prompt, signal_daemon, until
 
 
@@ -78,7 +80,7 @@ async def test_every_stream_needs_the_secret_and_the_version(swarm, protocol):
         stream = await node.streams.daemon.open(peer, protocol)
         await stream.reader.readexactly(GREETING.size)
         stream.writer.write(greeting + (encode_frame(Attach()) if protocol == streams.LINK else b"\0\0"))
-        (heard,) = await asyncio.gather(asyncio.wait_for(stream.reader.read(), 30), return_exceptions=True)
+        (heard,) = await asyncio.gather(within(30, stream.reader.read()), return_exceptions=True)
         assert heard == b"" or isinstance(heard, ConnectionError)
         stream.writer.close()
 
@@ -143,3 +145,29 @@ async def test_a_server_that_fails_its_dial_back_is_reached_through_a_relay(swar
         assert await gateway.generate(prompt(0, 1500), 20) == greedy(prompt(0, 1500), 20)
     links = {peer: member.link.stream.relayed for peer, member in gateway.ring.roster.members.items()}
     assert links == {seen.node.id: False, hidden.node.id: True}
+
+
+@pytest.mark.parametrize("at", [1, 2], ids=["starting its daemon", "meeting the DHT"])
+async def test_a_node_stops_even_if_a_wait_in_hivemind_drops_the_cancellation(swarm, monkeypatch, at):
+    waits = []
+
+    async def wait_for(work, *_, **__):
+        """As Python 3.11's does if the cancellation comes just as the work ends."""
+        result = await work
+        waits.append(asyncio.current_task())
+        if waits[-1] is living and waits.count(living) == at:
+            living.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(0)
+        return result
+
+    async def live():
+        async with join_swarm(swarm.invite, None):
+            pass
+
+    await swarm.node()
+    for module in ("asyncio", "hivemind.p2p.p2p_daemon.asyncio"):
+        monkeypatch.setattr(f"{module}.wait_for", wait_for)
+    living = asyncio.create_task(live())
+    await asyncio.wait([living])
+    assert living.cancelled()

@@ -7,6 +7,7 @@ from gateway.routes import responding
 from gateway.routes.chat import Chat
 from gateway.routes.parameters import GenerationBody
 from swarm_core.errors import UnavailableError
+from swarm_core.tasks import within
 
 
 async def stream(events, sent):
@@ -26,7 +27,7 @@ async def test_a_slow_stream_is_kept_alive_with_empty_deltas(monkeypatch):
             await asyncio.sleep(0.01)
         yield 0, Finish("stop", Usage())
 
-    await asyncio.wait_for(stream(events(), sent), 30)
+    await within(30, stream(events(), sent))
     assert [json.loads(data)["choices"][0]["delta"] for data in sent[1:3]] == [{"content": ""}] * 2
     assert sent[-1] == "[DONE]\n\n"
 

@@ -17,6 +17,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.net.handshake import Stream
+from swarm_core.tasks import deadline, within
 
 # hivemind makes locks for processes that we never start. On macOS they need a tracker process, which
 # runs a frozen program a second time and complains of leaks at exit.
@@ -101,7 +102,7 @@ class Daemon:
 @contextlib.asynccontextmanager
 async def _calling() -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(CALL_S):
+        async with deadline(CALL_S):
             yield
     except (ControlFailure, ValueError, OSError, EOFError) as error:
         raise ConnectionError(f"it can't be reached ({first_line(error)[:80]})") from error
@@ -121,7 +122,7 @@ async def run_daemon(key: bytes, listen: str | None = None, announce: Sequence[s
 
     try:
         try:
-            p2p = await _create(Remembered, key, listen, announce)
+            p2p = await within(START_S + CALL_S, _create(Remembered, key, listen, announce))
         except (P2PDaemonError, ControlFailure, OSError, EOFError) as error:
             cause = first_line(error).partition("Daemon failed to start: ")[0] or "it ended"  # The rest is output.
             transcript = "".join(f"\n{p2p.transcript}" for p2p in started)
@@ -130,7 +131,7 @@ async def run_daemon(key: bytes, listen: str | None = None, announce: Sequence[s
     finally:
         for p2p in started:
             try:
-                await asyncio.wait_for(p2p.shutdown(), STOP_S)
+                await within(STOP_S, p2p.shutdown())
             except TimeoutError:
                 p2p._child.kill()
 

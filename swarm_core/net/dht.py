@@ -1,6 +1,5 @@
 """A node's part of hivemind's DHT, as a table with one entry for each peer under each key."""
 
-import asyncio
 import contextlib
 import secrets
 import time
@@ -14,6 +13,7 @@ from hivemind.proto.dht_pb2 import PingRequest
 from swarm_core.net.daemon import Daemon
 from swarm_core.net.invite import Invite
 from swarm_core.net.validator import RECORD_LIFE_S, MembersOnly
+from swarm_core.tasks import deadline, within
 
 CALL_S = 20
 
@@ -45,7 +45,7 @@ class Dht:
     async def meet(self, peer: str) -> None:
         """Add a connected peer, and the peers that it knows. Clocks are not compared."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(CALL_S):
+            async with deadline(CALL_S):
                 identity = PeerID.from_base58(peer)
                 if node_id := await self._node.protocol.call_ping(identity):
                     await self._node.protocol.update_routing_table(node_id, identity)
@@ -56,14 +56,14 @@ class Dht:
         """The seconds by which our clock is ahead of a connected peer's. None if it does not answer."""
         with contextlib.suppress(TimeoutError, P2PDaemonError, P2PHandlerError):
             stub, asked_at = self._node.protocol.get_stub(PeerID.from_base58(peer)), time.time()
-            answer = await stub.rpc_ping(PingRequest(), timeout=CALL_S)
+            answer = await within(CALL_S, stub.rpc_ping(PingRequest()))
             return float((asked_at + time.time()) / 2 - answer.dht_time)
         return None
 
     async def publish(self, key: str, value: bytes) -> bool:
         """Put this node's entry under `key` for RECORD_LIFE_S. False if nobody stored it."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(CALL_S):
+            async with deadline(CALL_S):
                 expiry = time.time() + RECORD_LIFE_S
                 alone = self._node.protocol.client_mode
                 return bool(await self._node.store(key, value, expiry, subkey=self._daemon.id, exclude_self=alone))
@@ -73,5 +73,5 @@ class Dht:
         """Each peer's entry under `key`. Empty if the DHT does not answer in time."""
         found = None
         with contextlib.suppress(TimeoutError):
-            found = await asyncio.wait_for(self._node.get(key, latest=True), CALL_S)
+            found = await within(CALL_S, self._node.get(key, latest=True))
         return {peer: entry.value for peer, entry in found.value.items()} if found else {}

@@ -20,7 +20,7 @@ from swarm_core.net.link import Link, Listener
 from swarm_core.net.streams import STREAM_ERRORS, Streams, by_peer
 from swarm_core.protocol.frames import ProtocolError
 from swarm_core.protocol.messages import Contact, Message
-from swarm_core.tasks import first_to_end
+from swarm_core.tasks import first_to_end, within
 
 log = logging.getLogger(__name__)
 
@@ -190,7 +190,7 @@ class Node:
             await asyncio.sleep(REJOIN_S)
             with contextlib.suppress(*STREAM_ERRORS):
                 # The daemon also lists where peers have seen it, which comes and goes.
-                own = for_others(on_interfaces(await asyncio.wait_for(self.streams.daemon.addresses(), REJOIN_S)))
+                own = for_others(on_interfaces(await within(REJOIN_S, self.streams.daemon.addresses())))
                 if own and set(own) != set(self._addresses):
                     log.warning("This machine's address has changed. Announcing %s.", ", ".join(own))
                     self._addresses = own

@@ -19,7 +19,7 @@ from swarm_core.net.handshake import Stream, shake_hands
 from swarm_core.net.invite import Invite
 from swarm_core.protocol.frames import ProtocolError
 from swarm_core.protocol.messages import Contact
-from swarm_core.tasks import first_to_end
+from swarm_core.tasks import first_to_end, within
 
 LINK, RELAY, RELAYED, DIAL_BACK = (f"/swarmgate/{name}" for name in ("link", "relay", "relayed", "dial-back"))
 OPEN_S, TRY_DIRECT_S, DIAL_BACK_S = 5, 2, 3
@@ -84,7 +84,7 @@ class Streams:
         stream = await self._open(helper, contact, DIAL_BACK)
         with contextlib.closing(stream.writer):
             stream.write_text(",".join(own_addresses))
-            return await asyncio.wait_for(stream.read_text(), 10 * DIAL_BACK_S) == "reached"
+            return await within(10 * DIAL_BACK_S, stream.read_text()) == "reached"
 
     async def _open(self, peer: str, contact: Contact, protocol: str, seconds: float = OPEN_S) -> Stream:
         try:
@@ -98,7 +98,7 @@ class Streams:
 
     async def _greet(self, peer: str, stream: Stream) -> Stream:
         with _closed_on_error(stream):
-            await asyncio.wait_for(shake_hands(stream, self._invite, self.daemon.id, peer), OPEN_S)
+            await within(OPEN_S, shake_hands(stream, self._invite, self.daemon.id, peer))
         return stream
 
     async def _accept(self, handler: Callable[[str, Stream], Awaitable[None]], peer: str, stream: Stream) -> None:
@@ -111,7 +111,7 @@ class Streams:
             self._accepted -= 1
 
     async def _relay(self, origin: str, near: Stream) -> None:
-        far = await self._open(await asyncio.wait_for(near.read_text(), OPEN_S), Contact(), RELAYED)
+        far = await self._open(await within(OPEN_S, near.read_text()), Contact(), RELAYED)
         try:
             far.write_text(origin)
             await first_to_end(_pump(near, far), _pump(far, near))
@@ -120,11 +120,11 @@ class Streams:
             near.writer.transport.abort()
 
     async def _on_relayed(self, relay: str, stream: Stream) -> None:
-        origin = await asyncio.wait_for(stream.read_text(), OPEN_S)
+        origin = await within(OPEN_S, stream.read_text())
         await self._on_link(origin, await self._greet(origin, stream._replace(relayed=True)))
 
     async def _dial_back(self, peer: str, stream: Stream) -> None:
-        addresses = (await asyncio.wait_for(stream.read_text(), OPEN_S)).split(",")
+        addresses = (await within(OPEN_S, stream.read_text())).split(",")
         # From a fresh daemon, since ours is connected already and would reach the peer whatever its address.
         try:
             async with (
@@ -132,7 +132,7 @@ class Streams:
                 self._dialling_back,
                 run_daemon(secrets.token_bytes(32)) as fresh,
             ):
-                await asyncio.wait_for(fresh.connect(peer, addresses), DIAL_BACK_S)
+                await within(DIAL_BACK_S, fresh.connect(peer, addresses))
             stream.write_text("reached")
         except (OSError, SwarmgateError):
             stream.write_text("not reached")

@@ -5,6 +5,7 @@ import asyncio
 from swarm_core.errors import SwarmgateError
 from swarm_core.models.checkpoint import Checkpoint, as_folder, open_checkpoint
 from swarm_core.protocol.messages import Servers
+from swarm_core.tasks import within
 
 HUB_S = 120
 
@@ -22,6 +23,6 @@ async def open_as_in_swarm(
     revision = revision or (None if as_folder(model) else commit_in_use(servers, model))
     try:
         opening = asyncio.to_thread(open_checkpoint, model, revision, disk_limit, allow_pickle)
-        return await asyncio.wait_for(opening, HUB_S)
+        return await within(HUB_S, opening)
     except TimeoutError as error:
         raise SwarmgateError(f"The hub said nothing of {model} in {HUB_S} s. Check the connection.") from error

@@ -16,6 +16,7 @@ from swarm_core.protocol.frames import MAX_PAYLOAD_BYTES
 from swarm_core.protocol.messages import MAX_DERIVED_BLOCKS, MAX_DERIVED_TOKENS, Derive, Derived, Hop, Problem, Route
 from swarm_core.protocol.rows import decode_rows
 from swarm_core.routing.roster import Roster
+from swarm_core.tasks import within
 
 ANSWER_S = 1800
 MAX_FAILURES = 8
@@ -96,7 +97,7 @@ class Deriving:
         request = Derive(serial, self._fingerprint, hop.start, hop.end, sequences, length, len(tensors) > 1, adapter)
         self._roster.send(hop.peer, request, tensors)
         try:
-            return await asyncio.wait_for(answer, ANSWER_S)
+            return await within(ANSWER_S, answer)
         except TimeoutError:
             return Derived(serial, Problem.FAULT, f"it gave no answer in {ANSWER_S} s")
         finally:
