@@ -236,3 +236,16 @@ def test_on_a_thin_link_a_prompt_holds_a_stream_up_for_little():
     row_s = 5120 * 4 / (20e6 / 8)
     steps = plan_lap(group_of(1, 4000), Pace(0.1, 0.1, 0, row_s, frozenset()), False, 0)
     assert [step.size for step in steps.values()] == [1, 3]
+
+
+def test_a_short_match_leads_to_its_first_copy_and_a_long_one_to_its_latest():
+    assert longest_match("ab1 ab2-ab") == (2, 2)
+    assert longest_match("abcd1 abcd2-abcd") == (4, 10)
+
+
+@pytest.mark.parametrize(("computed", "sent"), [(0, 0), (100, 1)])
+def test_a_computed_prompt_pays_for_the_first_unlikely_guesses(computed, sent):
+    guesses = Guesses([*range(99), 7], 999, False)
+    guesses.note_prompt(computed)
+    guesses.look_up()
+    assert guesses.worth_sending(0.02) == sent

@@ -64,7 +64,10 @@ class Admission:
                 self.running[job] = place
                 self._pools.add(job.tenant.pool)
                 job.advanced_at, job.stranded_at = job.advanced_at or now, None
-                job.cached = place.session.confirmed if job.cached is None else job.cached
+                if job.cached is None:
+                    job.cached = place.session.confirmed
+                    if job.guesses:
+                        job.guesses.note_prompt(len(job.tokens) - job.cached)
             elif place == Wait.FOR_SERVER:
                 self._strand(job, self._ring.missing_blocks(job.tenant.adapter), now)
             elif place == Wait.FOR_ROOM:

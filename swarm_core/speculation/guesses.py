@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 MOST_GUESSES = 96
-LONGEST_MATCH = 32
+SHORT_MATCH, LONGEST_MATCH = 3, 32
 # The chance of a guess before any is checked: by the bits in a match's length, and by fifths of a drafter's own odds.
 PRIORS = {"lookup": (0, 0.15, 0.35, 0.55, 0.75, 0.88, 0.94), "draft": (0.3, 0.5, 0.65, 0.8, 0.93)}
 PRIOR_WEIGHT = 5  # As many checked guesses.
 LEAST_CHANCE = 0.1  # At which a guess is sent, however cheap that is.
 # Lookup is on for everyone, so it must waste little where it can't help. Guesses that are less than even odds are
-# paid for with credit, which right guesses earn, and any token a little.
-EVEN, CREDIT_FOR_RIGHT, CREDIT_FOR_TOKEN = 0.5, 4, 0.01
+# paid for with credit, which right guesses earn, and any computed token a little.
+EVEN, CREDIT_FOR_RIGHT, CREDIT_FOR_TOKEN, CREDIT_FOR_PROMPT_TOKEN = 0.5, 4, 0.01, 0.03
 BEATS_DRAFTER = 0.7
 
 
@@ -49,6 +49,10 @@ class Guesses:
             if chance < max(cost, LEAST_CHANCE) or (guess.source == "lookup" and chance < EVEN and credit < 0):
                 return count
         return len(self.ahead)
+
+    def note_prompt(self, computed: int) -> None:
+        """So many of its tokens were not cached. A reply that quotes them can then start guessing at once."""
+        self._credit = min(CREDIT_FOR_PROMPT_TOKEN * computed, MOST_GUESSES)
 
     def note_sent(self, count: int) -> None:
         """The first so many have been sent."""
@@ -113,11 +117,16 @@ class Guesses:
 
 
 def longest_match(text: str) -> tuple[int, int]:
-    """The length of the longest end of the text that also came earlier, and where its latest copy is followed."""
+    """The length of the longest end of the text that also came earlier, and where a copy of it is followed.
+
+    That is the latest copy, as of code that was edited before. But a short match is taken for the start of a quote,
+    and quotes start at the top.
+    """
     found, low, high = (0, 0), 1, min(LONGEST_MATCH, len(text) - 1)
     while low <= high:
         length = (low + high) // 2
-        if (at := text.rfind(text[-length:], 0, len(text) - 1)) < 0:
+        find = text.find if length <= SHORT_MATCH else text.rfind
+        if (at := find(text[-length:], 0, len(text) - 1)) < 0:
             high = length - 1
         else:
             found, low = (length, at + length), length + 1
