@@ -8,12 +8,13 @@ from swarm_core.blocks import format_blocks
 from swarm_core.errors import OverloadedError, UnavailableError
 from swarm_core.generation.jobs import Job
 from swarm_core.generation.seating import Wait, seat
-from swarm_core.sessions.pool import Entry, Pool
+from swarm_core.sessions.pool import Entry, Pool, PoolLimits
 from swarm_core.sessions.ring import Ring
 from swarm_core.sessions.session import Session
 
 MAX_RUNNING = 64
 PAUSE_S = 600  # How long a request that gave up its cache may wait to go on.
+TRIM_S = 0.5  # Between looks at pools that no request has left. Counting a full one would slow every lap.
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Admission:
         self.waiting: list[Job] = []
         self.running: dict[Job, Entry] = {}  # Oldest first, as are the waiting.
         self._pools: set[Pool] = set()  # Those that hold a session.
+        self._trim_at = 0.0
         self._stopped: Exception | None = None
 
     @property
@@ -122,9 +124,17 @@ class Admission:
                 entry.idle_since, entry.tokens = time.monotonic(), job.tokens[: entry.session.confirmed]
                 self._ring.reserve(entry.session, 0)
                 self._ring.rest(entry.session)
-            self._ring.changed.set()
+            self._trim_soon()
+
+    def empty(self, pool: Pool) -> None:
+        """Close its sessions, and those of its running jobs when they end."""
+        pool.limits = PoolLimits(sessions=0)
+        self._trim_soon()
 
     def trim_pools(self, now: float) -> None:
+        if now < self._trim_at:
+            return
+        self._trim_at = now + TRIM_S
         for pool in self._pools:
             for entry in pool.surplus(now):
                 self._close(pool, entry)
@@ -134,6 +144,10 @@ class Admission:
         self._stopped = error
         for job in self.jobs:
             self.end(job, error)
+
+    def _trim_soon(self) -> None:
+        self._trim_at = 0
+        self._ring.changed.set()
 
     def _close(self, pool: Pool, entry: Entry) -> None:
         pool.entries.remove(entry)

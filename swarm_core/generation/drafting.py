@@ -61,7 +61,7 @@ class Drafting:
 
     async def _guess(self, jobs: list[Job]) -> None:
         asked = {self._slots[job]: (job.guesses, job.guesses.version) for job in jobs if job.guesses}
-        sequences = {self._slots[job]: job.sequence for job in jobs}
+        sequences = {self._slots[job]: job.sequence() for job in jobs}
         start, loop = time.monotonic(), asyncio.get_running_loop()
         found = await loop.run_in_executor(self._thread, self._drafter.guess, sequences, self._vocabulary)
         if found:

@@ -18,7 +18,6 @@ from swarm_core.generation.planning import plan_lap, sharing_servers, streams_of
 from swarm_core.generation.sampling import Sampler, Token
 from swarm_core.models.ends import Ends
 from swarm_core.routing.pace import Pace
-from swarm_core.sessions.pool import Pool, PoolLimits
 from swarm_core.sessions.ring import Ring
 from swarm_core.speculation.guesses import Guesses
 
@@ -54,11 +53,6 @@ class Engine:
     async def compute(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """On the one thread that may use `ends`."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
-
-    def empty(self, pool: Pool) -> None:
-        """Close its sessions, and those of its running jobs when they end."""
-        pool.limits = PoolLimits(sessions=0)
-        self._ring.changed.set()
 
     async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:

@@ -46,9 +46,10 @@ class Job:
     is_held_up: bool = False  # It has to back off or change servers, once its steps under way have ended.
     over: bool = False
 
-    @property
-    def sequence(self) -> list[int]:
-        return self.tokens + self.guesses.tokens if self.guesses and self.guesses.ahead else self.tokens[:]
+    def sequence(self, start: int = 0) -> list[int]:
+        """Its tokens and then its guesses, from a position on."""
+        guessed = self.guesses.tokens if self.guesses else []
+        return self.tokens[start:] + guessed[max(0, start - len(self.tokens)) :]
 
     @property
     def max_length(self) -> int:

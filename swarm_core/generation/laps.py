@@ -41,10 +41,7 @@ class Laps:
         self._ends, self._ring, self._admission, self._compute = ends, ring, admission, compute
 
     def start(self, sessions: dict[Job, Session], steps: dict[Job, Step], tasks: asyncio.TaskGroup) -> None:
-        parts = [
-            Part(job, sessions[job], step, job.sequence[step.start : step.start + step.rows])
-            for job, step in steps.items()
-        ]
+        parts = [Part(job, sessions[job], step, job.sequence(step.start)[: step.rows]) for job, step in steps.items()]
         lap = tasks.create_task(self._run(parts, {job.laps[-1] for job in steps if job.laps}))
         for job, step in steps.items():
             job.laps.append(lap)

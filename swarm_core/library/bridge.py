@@ -45,7 +45,7 @@ class Bridge:
 
     def empty(self, pool: Pool) -> None:
         with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self.engine.empty, pool)
+            self._loop.call_soon_threadsafe(self.engine.admission.empty, pool)
 
     def close(self) -> None:
         """Calls under way, and later ones, raise."""
