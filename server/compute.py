@@ -38,6 +38,7 @@ class Compute:
                 raise SwarmgateError("--tensor-parallel takes either CUDA devices or CPUs. Change --device.")
             check_divides(checkpoint, len(self.devices))
         self.adapters = [Adapter(name, source, checkpoint) for name, source in settings.adapters.items()]
+        self._dtypes = {device: arithmetic(checkpoint, device) for device in {*self.devices, CPU}}
         self._choose_runners()
         if settings.device is None and self.devices != [CPU]:
             device = self.devices[0]
@@ -55,7 +56,7 @@ class Compute:
     @property
     def dtype(self) -> torch.dtype:
         """The widest that the cache has on any device."""
-        return max((self._hardware(device).dtype for device in self.devices), key=lambda dtype: dtype.itemsize)
+        return max((self._dtypes[device] for device in self.devices), key=lambda dtype: dtype.itemsize)
 
     @property
     def overhead(self) -> int:
@@ -83,7 +84,7 @@ class Compute:
         return runners[0] if len(runners) == 1 else Chain(runners)
 
     def _hardware(self, device: torch.device, cache_bytes: int = 0) -> Hardware:
-        return Hardware(device, arithmetic(self._checkpoint, device), self.team, cache_bytes, self._quant)
+        return Hardware(device, self._dtypes[device], self.team, cache_bytes, self._quant)
 
     def _choose_runners(self) -> None:
         may_fuse = not (self.adapters or self._is_parallel)

@@ -73,7 +73,8 @@ class Connection:
             fingerprint, ends, defaults = await asyncio.to_thread(load)
             ring = Ring(node, fingerprint, checkpoint.block_count, ends.width)
             engine = Engine(checkpoint.name, ends, ring, thread, Limits(recovery_timeout=self._timeout))
-            bridges: list[Bridge] = []
+            closing = contextlib.ExitStack()
+            closing.callback(engine.stop)
 
             def adapter() -> str | None:
                 return ring.roster.adapters.get(self._adapter) if self._adapter else ""
@@ -89,13 +90,10 @@ class Connection:
                 if (found := adapter()) is None:
                     raise SwarmgateError(f"No server has an adapter {self._adapter!r}. Give them --adapter.")
                 engine.admission.check_ready(1, 1, found)
-                bridges.append(Bridge(engine, asyncio.get_running_loop(), found))
-                self._ready.set_result((bridges[0], defaults))
+                bridge = Bridge(engine, asyncio.get_running_loop(), found)
+                closing.callback(bridge.close)
+                self._ready.set_result((bridge, defaults))
                 await asyncio.Event().wait()
 
-            try:
+            with closing:
                 await first_to_end(engine.run(), follow_directory(node, ring.roster.meet, is_lacking), announce())
-            finally:
-                for bridge in bridges:
-                    bridge.close()
-                engine.stop()

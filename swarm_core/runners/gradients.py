@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from swarm_core.models.adapters import Adapter, Update
+from swarm_core.models.adapters import Adapter
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.skeleton import Leave, Skeleton, assign, usual_attention
 from swarm_core.models.weights import Weights
@@ -27,13 +27,7 @@ class Differentiable:
         self._skeleton = skeleton = Skeleton(checkpoint.config, usual_attention(checkpoint.config), device)
         names = skeleton.names_in(span)
         self._weights = Weights(checkpoint, skeleton, names, unreported)
-        updates = {
-            adapter.fingerprint: {
-                path: Update(*map(skeleton.placed, update)) for path, update in adapter.updates(names).items()
-            }
-            for adapter in adapters
-        }
-        self._lora = Lora(skeleton.model, updates, device)
+        self._lora = Lora(skeleton, names, adapters)
 
     def run(
         self, hidden: Tensor, gradient: Tensor | None, blocks: range, adapter: str, pause: Callable[[], None]

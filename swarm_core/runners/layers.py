@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from swarm_core.models import nf4
-from swarm_core.models.adapters import Adapter, Update
+from swarm_core.models.adapters import Adapter
 from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.matrices import Codes, Matrices, Panels, Shape
 from swarm_core.models.packed import load_packed
@@ -44,25 +44,12 @@ class Layers:
         names = skeleton.names_in(span)
         weights = Weights(checkpoint, skeleton, names, progress)
         shards = Shards(weights, skeleton, hardware.rank) if hardware.rank.count > 1 else None
-
-        def own_part(path: str, update: Update) -> Update:
-            down, up = update
-            if shards and shards.splits_inputs(path):
-                down = shards.cut(f"{path}.weight", down)
-            elif shards:
-                up = shards.cut(f"{path}.weight", up)
-            return Update(down.to(hardware.device, hardware.dtype), up.to(hardware.device, hardware.dtype))
-
         if hardware.has_our_kernels or hardware.quant != "none":
             load_packed(skeleton, shards or weights, names, partial(_new_matrices, hardware))
         else:
             for name in names:
                 assign(skeleton.model, name, skeleton.placed((shards or weights).read(name)))
-        updates = {
-            adapter.fingerprint: {path: own_part(path, update) for path, update in adapter.updates(names).items()}
-            for adapter in adapters
-        }
-        self.lora = Lora(skeleton.model, updates, hardware.device)
+        self.lora = Lora(skeleton, names, adapters, shards)
         if shards:
             shards.connect()
 

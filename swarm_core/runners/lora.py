@@ -1,7 +1,7 @@
 """Add adapters' updates to the rows of a pass that asked for them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
@@ -10,18 +10,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from swarm_core.models.adapters import Update
+from swarm_core.models.adapters import Adapter, Update
+from swarm_core.models.shards import Shards
+from swarm_core.models.skeleton import Skeleton
 from swarm_core.runners.interface import Segment
 
 
 class Lora:
-    def __init__(self, model: nn.Module, updates: Mapping[str, Mapping[str, Update]], device: torch.device) -> None:
-        """`updates` is by adapter fingerprint, then by module."""
-        self._device, self._count = device, 0
+    def __init__(
+        self, skeleton: Skeleton, names: Sequence[str], adapters: Sequence[Adapter], shards: Shards | None = None
+    ) -> None:
+        """`names` are the span's weights. With `shards`, this rank takes its part of each update."""
+        self._device, self._count = skeleton.device, 0
         self._rows: dict[str, Tensor] = {}
-        for path in {path for own in updates.values() for path in own}:
-            here = {adapter: own[path] for adapter, own in updates.items() if path in own}
-            model.get_submodule(path).register_forward_hook(partial(self._add, here))
+        by_module: defaultdict[str, dict[str, Update]] = defaultdict(dict)
+        for adapter in adapters:
+            for path, (down, up) in adapter.updates(names).items():
+                if shards and shards.splits_inputs(path):
+                    down = shards.cut(f"{path}.weight", down)
+                elif shards:
+                    up = shards.cut(f"{path}.weight", up)
+                by_module[path][adapter.fingerprint] = Update(skeleton.placed(down), skeleton.placed(up))
+        for path, updates in by_module.items():
+            skeleton.model.get_submodule(path).register_forward_hook(partial(self._add, updates))
 
     @contextmanager
     def applied_to(self, segments: Sequence[Segment]) -> Iterator[None]:
