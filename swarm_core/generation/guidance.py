@@ -21,4 +21,4 @@ async def generate_guided(engine: Engine, prompt: Sequence[int], sampler: Sample
             finished = token.finish is not None
             yield token
     finally:
-        engine.empty(tenant.pool)
+        engine.admission.empty(tenant.pool)

@@ -18,7 +18,7 @@ from swarm_core.runners.interface import Segment
 
 class Lora:
     def __init__(
-        self, skeleton: Skeleton, names: Sequence[str], adapters: Sequence[Adapter], shards: Shards | None = None
+        self, skeleton: Skeleton, names: list[str], adapters: Sequence[Adapter], shards: Shards | None = None
     ) -> None:
         """`names` are the span's weights. With `shards`, this rank takes its part of each update."""
         self._device, self._count = skeleton.device, 0
