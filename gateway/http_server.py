@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 1024
 LAST_WORDS_S = 3  # For the errors that end replies to go out, once the time to finish is up.
 FIRST_REQUEST_S = 1
+HEAD_S = 60  # For a request's headers, and for the rest of a body that was refused unread.
 
 
 def server_options(settings: HttpSettings) -> dict[str, Any]:
@@ -55,16 +56,26 @@ class HttpServer(uvicorn.Server):
 
 
 class _Connection(H11Protocol):
-    """uvicorn would wait for ever on a client that has stopped reading, and ASGI has no way to hang up on one."""
+    """uvicorn would wait for ever on a client that stops reading or never asks, and ASGI can't hang up on one."""
 
     def __init__(self, send_timeout: float, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._send_timeout = send_timeout
         self._stall: asyncio.TimerHandle | None = None
+        self._overdue: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(0)  # Or a reply's last bytes could lie unsent with writing never paused.
+        self._expect_request()
+
+    def data_received(self, data: bytes) -> None:
+        answered = self.cycle
+        super().data_received(data)
+        if self.cycle is not answered:
+            self._stop_expecting_request()
+        elif answered is None or answered.response_complete:
+            self._expect_request()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -72,11 +83,12 @@ class _Connection(H11Protocol):
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._expect_nothing()
+        self._stop_expecting_progress()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._expect_nothing()
+        self._stop_expecting_request()
+        self._stop_expecting_progress()
 
     def shutdown(self) -> None:
         """A connection that was only just accepted has a request on its way, which a reload must not lose."""
@@ -86,6 +98,14 @@ class _Connection(H11Protocol):
         else:
             super().shutdown()
 
+    def _expect_request(self) -> None:
+        self._overdue = self._overdue or self.loop.call_later(HEAD_S, self.transport.abort)
+
+    def _stop_expecting_request(self) -> None:
+        if self._overdue:
+            self._overdue.cancel()
+        self._overdue = None
+
     def _expect_progress(self, unsent_before: float) -> None:
         if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
             self._stall = self.loop.call_later(self._send_timeout, self._expect_progress, unsent)
@@ -93,6 +113,6 @@ class _Connection(H11Protocol):
             log.info("Dropped a client that read nothing for %g s.", self._send_timeout)
             self.transport.abort()
 
-    def _expect_nothing(self) -> None:
+    def _stop_expecting_progress(self) -> None:
         if self._stall:
             self._stall.cancel()

@@ -11,6 +11,7 @@ import httpx
 import pytest
 from hivemind.p2p import p2p_daemon
 
+from gateway import http_server
 from swarm_core.errors import SwarmgateError
 from swarm_core.net.daemon import run_daemon
 from tests.hosting import ASK, events_of, samples, stall
@@ -92,6 +93,38 @@ def test_a_client_that_stops_reading_is_dropped_while_others_are_served(site, ca
         assert site.post("/v1/chat/completions", **ASK)["usage"]["completion_tokens"] == ASK["max_tokens"]
         wait_for(lambda: "Dropped a client" in caplog.text)
         wait_for(lambda: not site.offer.engine.admission.jobs, 30)
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        b"",
+        b"GET /livez HTTP/1.1\r\nX: ",
+        b"GET /livez HTTP/1.1\r\nHost: x\r\n\r\nGET /livez HTTP/1.1\r\nX: ",
+        b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 99999\r\n\r\n",
+    ],
+    ids=["silent", "headers", "a second request's headers", "a refused body"],
+)
+def test_a_client_that_never_finishes_asking_is_dropped(site, monkeypatch, opening):
+    def is_dropped():
+        try:
+            connection.sendall(b"x" if opening else b"")
+            return connection.recv(9999, socket.MSG_DONTWAIT) == b""
+        except OSError as error:
+            return isinstance(error, ConnectionError)
+
+    monkeypatch.setattr(http_server, "HEAD_S", 0.5)
+    with socket.create_connection((site.http.base_url.host, site.http.base_url.port)) as connection:
+        connection.sendall(opening)
+        wait_for(is_dropped, 30)
+
+
+def test_a_reply_may_take_longer_than_the_headers_may(site, monkeypatch):
+    monkeypatch.setattr(http_server, "HEAD_S", 2)
+    gate = site.servers[0].runner.gate
+    gate.clear()
+    threading.Timer(2.5, gate.set).start()
+    assert httpx.post(f"{site.url}/v1/chat/completions", json=ASK, headers=site.http.headers, timeout=120).is_success
 
 
 @pytest.mark.parametrize("drain_timeout", [600, 0])
