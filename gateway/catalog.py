@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -13,6 +13,7 @@ from gateway.drafts import Drafts
 from gateway.meter import Meter
 from gateway.model import Model
 from gateway.names import Names
+from gateway.offers import Adapted, Offer
 from gateway.settings import HttpSettings
 from swarm_core.errors import SwarmgateError, UnavailableError
 from swarm_core.generation.admission import Limits
@@ -36,43 +37,25 @@ from swarm_core.speculation.drafter import Drafter, drafter_memory
 log = logging.getLogger(__name__)
 
 RETRY_LOAD_S = 60
-MOST_ADAPTERS = 256
-
-
-class Offer(NamedTuple):
-    model: Model
-    ring: Ring
-    engine: Engine
-    pool: Pool
-    meter: Meter
-    adapter: str = ""  # A fingerprint. An adapter's offer shares all but its model's id with its base's.
-
-    @property
-    def missing_blocks(self) -> list[range]:
-        return self.engine.missing_blocks(self.adapter)
-
-    @property
-    def context(self) -> int:
-        return self.engine.context(self.adapter)
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "requests": {"running": len(self.engine.admission.running), "waiting": len(self.engine.admission.waiting)},
-            "computed": dict(self.engine.laps.counts),
-            "routes": self.ring.describe_routes(),
-        }
 
 
 class Catalog:
     """Offers the chosen models or, with none chosen, every hub model that the swarm's servers name."""
 
     def __init__(
-        self, node: Node, chosen: Sequence[Checkpoint], settings: HttpSettings, memory: int | None, progress: Progress
+        self,
+        node: Node,
+        chosen: Sequence[Checkpoint],
+        settings: HttpSettings,
+        memory: int | None,
+        progress: Progress,
+        adapters: Collection[str] = (),
     ) -> None:
+        """`adapters` are those known at the start, which settings may name."""
         self.offers: dict[str, Offer] = {}  # By model id. The first is the default.
-        self._adapted: dict[str, Offer] = {}  # They stay when their servers go, as models do.
+        self._adapted = Adapted()
         self.settings = settings
-        self.names = Names(settings, [checkpoint.name for checkpoint in chosen])
+        self.names = Names(settings, [*(checkpoint.name for checkpoint in chosen), *adapters] if chosen else [])
         self._node, self._chosen, self._progress = node, chosen, progress
         self._limits = Limits(
             settings.max_queue, settings.queue_timeout, settings.recovery_timeout, not settings.no_speculation
@@ -88,21 +71,14 @@ class Catalog:
     def healthy(self) -> bool:
         return any(not offer.missing_blocks for offer in self.offers.values())
 
-    @property
-    def named(self) -> dict[str, Offer]:
+    def by_name(self) -> dict[str, Offer]:
         """The models, and then their servers' adapters."""
-        for base in self.offers.values():
-            for name, adapter in base.ring.roster.adapters.items():
-                known = self._adapted.get(name)
-                is_replaced = known and known.adapter != adapter and known.missing_blocks
-                if is_replaced or (not known and len(self._adapted) < MOST_ADAPTERS):
-                    self._adapted[name] = base._replace(model=base.model.under(name), adapter=adapter)
-        return self.offers | {name: offer for name, offer in self._adapted.items() if name not in self.offers}
+        return self.offers | self._adapted.update(self.offers)
 
     def find(self, name: str | None, completes: bool = False) -> Offer:
         if not self.offers:
             raise UnavailableError("The gateway has no model yet. Wait while it loads one, or start a server.")
-        offers = self.named
+        offers = self.by_name()
         return offers[self.names.resolve(name or "", list(offers), completes)]
 
     def describe(self) -> dict[str, Any]:

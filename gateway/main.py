@@ -31,7 +31,8 @@ async def join_as_gateway(settings: GatewaySettings, progress: Progress) -> Asyn
         chosen = [
             await open_as_in_swarm(servers, model, allow_pickle=settings.allow_pickle) for model in settings.model
         ]
-        yield node, Catalog(node, chosen, settings, settings.memory, progress)
+        adapters = sorted({name for record in servers.values() for name, _ in record.adapters})
+        yield node, Catalog(node, chosen, settings, settings.memory, progress, adapters)
 
 
 async def run_gateway(

@@ -84,7 +84,7 @@ async def up(settings: UpSettings) -> None:
                 )
                 for blocks in map(format_blocks, split_evenly(checkpoint.block_count, count))
             ]
-            catalog = Catalog(node, [checkpoint], settings, None, progress)
+            catalog = Catalog(node, [checkpoint], settings, None, progress, settings.adapters)
             await run_gateway(catalog, listener, display.ready, node.keep_joined(), *servers)
 
 

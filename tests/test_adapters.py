@@ -85,10 +85,13 @@ def test_an_adapter_is_a_model_of_the_api_and_the_library(tmp_path):
     local = adapted(base, save_adapter(tmp_path / "lora", base))
     ids = torch.tensor([TOKENS])
     flags = ["--servers", 1, "--port", 0, "--invite-file", invite, "--adapter", f"pirate={tmp_path / 'lora'}"]
+    flags += ["--adapter", f"base={tmp_path / 'lora'}", "--default-model", "pirate"]
     with Command("up", base, *flags) as swarm, httpx.Client(base_url=swarm.ready(), timeout=120) as client:
         listed = client.get("/v1/models").json()["data"]
         assert [(model["id"], model.get("parent")) for model in listed] == [("base", None), ("pirate", "base")]
-        assert client.get("/swarm").json()["models"][0]["servers"][0]["adapters"] == ["pirate"]
+        assert client.get("/swarm").json()["models"][0]["servers"][0]["adapters"] == ["pirate", "base"]
+        assert client.post("/v1/completions", json={"prompt": TOKENS, "max_tokens": 1}).json()["model"] == "pirate"
+        assert swarm.output.count("its name 'base' is taken") == 1
         for name, model in [("pirate", local), ("base", reference(base))]:
             ask = {"model": name, "prompt": TOKENS, "max_tokens": 1, "temperature": 0, "logprobs": 0}
             reply = client.post("/v1/completions", json=ask).json()

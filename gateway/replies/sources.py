@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from itertools import accumulate
 
-from gateway.catalog import Offer
+from gateway.offers import Offer
 from gateway.prompts.prompt import Prompt
 from gateway.replies.detokenizer import Detokenizer
 from gateway.replies.events import Events, Finish, Scored, Text

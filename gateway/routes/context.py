@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from starlette.requests import Request
 
-from gateway.catalog import Catalog, Offer
+from gateway.catalog import Catalog
+from gateway.offers import Offer
 from gateway.settings import HttpSettings
 from swarm_core.generation.jobs import Tenant
 

@@ -24,7 +24,7 @@ async def complete_with_engine(request: Request, engine: str) -> Response:
     """Copilot's engines are named after GitHub's models, so any name that isn't ours means the default."""
     body = await read_body(request, CompletionBody)
     catalog = request.app.state.catalog
-    body.model = body.model or (engine if catalog.names.is_known(engine, list(catalog.named)) else None)
+    body.model = body.model or (engine if catalog.names.is_known(engine, list(catalog.by_name())) else None)
     return await complete_body(request, body, trims=True)
 
 

@@ -8,8 +8,9 @@ from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway import metrics
-from gateway.catalog import Catalog, Offer
+from gateway.catalog import Catalog
 from gateway.errors import ApiError
+from gateway.offers import Offer
 from swarm_core.blocks import format_blocks
 
 router = APIRouter()
@@ -18,7 +19,7 @@ router = APIRouter()
 @router.get("/v1/models")
 async def list_models(request: Request) -> JSONResponse:
     catalog: Catalog = request.app.state.catalog
-    offers = catalog.named
+    offers = catalog.by_name()
     aliased = {alias: offers[model] for alias, model in catalog.names.aliases(list(offers)).items()}
     models = [_describe(offer) | {"id": name} for name, offer in (offers | aliased).items()]
     return JSONResponse({"object": "list", "data": models})
