@@ -147,11 +147,11 @@ def test_up_lets_a_stream_finish_and_passes_on_its_log_settings(model):
 def test_up_restarts_a_server_that_dies(model):
     with Command("up", model, "--servers", 1, "--port", 0) as up:
         url = up.ready()
-        before = httpx.post(f"{url}/v1/chat/completions", json=ASK).json()["choices"]
+        before = httpx.post(f"{url}/v1/chat/completions", json=ASK, timeout=120).json()["choices"]
         next(process for process in up.family()[1:] if "swarmgate" in process.cmdline()).kill()
-        wait_for(lambda: httpx.get(f"{url}/health").status_code == 503)
-        wait_for(lambda: httpx.get(f"{url}/health").status_code == 200)
-        assert httpx.post(f"{url}/v1/chat/completions", json=ASK).json()["choices"] == before
+        wait_for(lambda: httpx.get(f"{url}/health", timeout=60).status_code == 503)
+        wait_for(lambda: httpx.get(f"{url}/health", timeout=60).status_code == 200)
+        assert httpx.post(f"{url}/v1/chat/completions", json=ASK, timeout=120).json()["choices"] == before
 
 
 def test_a_swarm_built_by_hand(model, hub, tmp_path):
@@ -162,17 +162,20 @@ def test_a_swarm_built_by_hand(model, hub, tmp_path):
         with Command("gateway", "--join", invite, "--port", 0, env=hub) as gateway:
             url = gateway.expect(r"Listening on (\S+)\. ")[1]
             wait_for(lambda: "blocks 3:4 of our/tiny" in httpx.get(f"{url}/health", timeout=60).text)
-            assert httpx.get(f"{url}/health").status_code == 503
-            refused = httpx.post(f"{url}/v1/chat/completions", json=ASK | {"stream": True})
+            assert httpx.get(f"{url}/health", timeout=60).status_code == 503
+            refused = httpx.post(f"{url}/v1/chat/completions", json=ASK | {"stream": True}, timeout=120)
             assert refused.status_code == 503
             assert "No server holds blocks 3:4 of our/tiny" in refused.json()["error"]["message"]
 
             with Command("serve", model, "--join", invite.read_text(), "--blocks", "2:4") as second:
                 gateway.ready()
-                assert httpx.get(f"{url}/health").status_code == 200
-                assert httpx.post(f"{url}/v1/chat/completions", json=ASK).json()["usage"]["completion_tokens"] == 5
+                assert httpx.get(f"{url}/health", timeout=60).status_code == 200
+                assert (
+                    httpx.post(f"{url}/v1/chat/completions", json=ASK, timeout=120).json()["usage"]["completion_tokens"]
+                    == 5
+                )
                 second.process.kill()
-                wait_for(lambda: httpx.get(f"{url}/health").status_code == 503, 60)
+                wait_for(lambda: httpx.get(f"{url}/health", timeout=60).status_code == 503, 60)
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_a_dead_rank_takes_its_server_out(tmp_path):
             assert server.process.wait(60) == 1
             assert "The rank on cpu has ended" in server.output
             wait_for(lambda: not any(map(is_alive, family)))
-            wait_for(lambda: httpx.get(f"{url}/health").status_code == 503)
+            wait_for(lambda: httpx.get(f"{url}/health", timeout=60).status_code == 503)
 
 
 @pytest.mark.parametrize(

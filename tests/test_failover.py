@@ -36,63 +36,61 @@ class Swarm(contextlib.ExitStack):
         self.servers.append(self.start("serve", model, "--join", self.invite, "--cache-size", cache, *arguments))
         return self.servers[-1]
 
-    def state(self, model="our/tiny"):
-        models = httpx.get(f"{self.url}/swarm", timeout=60).json()["models"]
-        return next((one["servers"] for one in models if one["id"] == model), [])
+    def model(self, name="our/tiny"):
+        models = self.http.get("/swarm").json()["models"]
+        return next((one for one in models if one["id"] == name), {"servers": []})
 
     def serving(self):
-        return sorted(one["blocks"] for one in self.state() if one["load"] and one["state"] == "serving")
+        return sorted(one["blocks"] for one in self.model()["servers"] if one["load"] and one["state"] == "serving")
 
     def in_use(self):
         """The server of the last blocks of the one running request."""
-        busy = wait_for(
-            lambda: [one for one in self.state() if one["load"] and one["load"]["sessions"] and one["blocks"] == "2:4"]
-        )
-        return next(server for server in self.servers if f"{busy[0]['cache_tokens']:,} tokens" in server.output)
+        model = self.model()
+        (route,) = model["routes"]
+        (busy,) = (one for one in model["servers"] if one["peer"] == route["hops"][-1]["peer"])
+        return next(server for server in self.servers if f"{busy['cache_tokens']:,} tokens" in server.output)
 
     def stream(self, disturb=None):
-        wait_for(lambda: not any(one["load"] and one["load"]["sessions"] for one in self.state()))
+        wait_for(lambda: not self.model()["routes"])
         pieces = []
-        with httpx.stream("POST", f"{self.url}/v1/completions", json=ASK, timeout=120) as response:
+        with self.http.stream("POST", "/v1/completions", json=ASK) as response:
             for line in filter(None, response.iter_lines()):
                 pieces.append(line if "[DONE]" in line else json.loads(line[6:])["choices"][0]["text"])
-                if len(pieces) == 1 and disturb:
-                    disturb()
+                if any(pieces) and disturb:
+                    disturb, _ = None, disturb()
         return pieces
 
 
-@pytest.fixture(scope="module")
-def swarm(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("swarm")
-    with Hub() as hub, Swarm(folder, hub) as running:
+@pytest.fixture
+def swarm(tmp_path):
+    with Hub() as hub, Swarm(tmp_path, hub) as running:
         hub.models = {
-            "our/tiny": save_chat_model(folder / "tiny"),
-            "our/other": save_chat_model(folder / "other", rms_norm_eps=0.1),
+            "our/tiny": save_chat_model(tmp_path / "tiny"),
+            "our/other": save_chat_model(tmp_path / "other", rms_norm_eps=0.1),
         }
         running.bootstrap()
-        # With guesses, this repetitive reply can end between two of a server's reports, before it is seen in use.
-        gateway = running.start("gateway", "--join", running.invite, "--port", 0, "--no-speculation")
+        # Without guesses the reply lasts seconds, and without a pool its route is the only one.
+        flags = ["--port", 0, "--no-speculation", "--pool-sessions", 0]
+        gateway = running.start("gateway", "--join", running.invite, *flags)
         for _ in range(4):
             running.serve("--num-blocks", 2)
-        running.url = gateway.ready()
+        running.http = running.enter_context(httpx.Client(base_url=gateway.ready(), timeout=120))
         wait_for(lambda: len(running.serving()) == 4)
         yield running
         hub.shutdown()
 
 
-@pytest.fixture(scope="module")
-def undisturbed(swarm):
-    return swarm.stream()
-
-
-# These run in order, each on what the last left.
-
-
-def test_servers_that_start_together_share_out_the_blocks(swarm):
+def test_a_swarm_through_one_loss_after_another(swarm):
+    """One test, since each stage needs what the last left."""
     assert swarm.serving() == ["0:2", "0:2", "2:4", "2:4"]
+    undisturbed = swarm.stream()
+    a_frozen_server_is_routed_round_and_taken_back(swarm, undisturbed)
+    a_terminated_server_drains_and_withdraws_its_record(swarm, undisturbed)
+    when_the_last_holder_is_killed_a_server_moves_over_and_the_reply_goes_on(swarm, undisturbed)
+    nodes_outlive_the_first_and_its_invite_survives_its_restart(swarm, undisturbed)
 
 
-def test_a_frozen_server_is_routed_round_and_taken_back(swarm, undisturbed):
+def a_frozen_server_is_routed_round_and_taken_back(swarm, undisturbed):
     frozen = []
 
     def freeze():
@@ -101,12 +99,12 @@ def test_a_frozen_server_is_routed_round_and_taken_back(swarm, undisturbed):
 
     assert swarm.stream(freeze) == undisturbed
     assert len(swarm.serving()) == 3
-    assert samples(httpx.Client(base_url=swarm.url))["swarmgate_failovers_total", ("model", "our/tiny")] >= 1
+    assert samples(swarm.http)["swarmgate_failovers_total", ("model", "our/tiny")] >= 1
     frozen[0].send_signal(signal.SIGCONT)
     wait_for(lambda: len(swarm.serving()) == 4)
 
 
-def test_a_terminated_server_drains_and_withdraws_its_record(swarm, undisturbed):
+def a_terminated_server_drains_and_withdraws_its_record(swarm, undisturbed):
     leaving = []
     assert swarm.stream(lambda: leaving.append(swarm.in_use().process) or leaving[0].terminate()) == undisturbed
     assert leaving[0].wait(60) == 0
@@ -116,12 +114,12 @@ def test_a_terminated_server_drains_and_withdraws_its_record(swarm, undisturbed)
     assert (model["complete"], sorted(model["coverage"]), len(model["servers"])) == (True, [1, 1, 2, 2], 3)
 
 
-def test_when_the_last_holder_is_killed_a_server_moves_over_and_the_reply_goes_on(swarm, undisturbed):
+def when_the_last_holder_is_killed_a_server_moves_over_and_the_reply_goes_on(swarm, undisturbed):
     assert swarm.stream(lambda: swarm.in_use().process.kill()) == undisturbed
     assert swarm.serving() == ["0:2", "2:4"]
 
 
-def test_nodes_outlive_the_first_and_its_invite_survives_its_restart(swarm, undisturbed):
+def nodes_outlive_the_first_and_its_invite_survives_its_restart(swarm, undisturbed):
     invite, family = swarm.invite.read_text(), swarm.first.family()
     swarm.first.process.kill()
     wait_for(lambda: not any(map(is_alive, family)))
@@ -129,6 +127,6 @@ def test_nodes_outlive_the_first_and_its_invite_survives_its_restart(swarm, undi
     assert swarm.bootstrap() == invite
 
     swarm.serve(model="our/other")  # With no flag but the invite, it takes all that fits.
-    wait_for(lambda: len(httpx.get(f"{swarm.url}/v1/models").json()["data"]) == 2)
-    wait_for(lambda: httpx.post(f"{swarm.url}/v1/completions", json={"model": "other", "prompt": "a"}).is_success)
-    assert [one["blocks"] for one in swarm.state("our/other")] == ["0:4"]
+    wait_for(lambda: len(swarm.http.get("/v1/models").json()["data"]) == 2)
+    wait_for(lambda: swarm.http.post("/v1/completions", json={"model": "other", "prompt": "a"}).is_success)
+    assert [one["blocks"] for one in swarm.model("our/other")["servers"]] == ["0:4"]

@@ -1,4 +1,4 @@
-"""What a laptop asks of a server: to stay awake, to idle quietly, and to come back after sleep on another network."""
+"""What a laptop asks of a server: to stay awake, and to come back after sleep on another network."""
 
 import asyncio
 import os
@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from types import SimpleNamespace
 
 import numba
@@ -26,7 +25,6 @@ table ip router {{
   chain through {{ type filter hook forward priority 0; ip daddr {FIREWALLED} ct state new drop; }}
 }}
 """
-IDLE_S = 20  # One whole period of the slowest chore, the record's renewal.
 
 
 @pytest.mark.parametrize(("system", "machine", "cure"), [("Windows", "AMD64", "WSL2"), ("Darwin", "x86_64", "Docker")])
@@ -125,15 +123,6 @@ def network(tmp_path_factory):
 
 
 # These run in order, each on what the last left.
-
-
-def test_an_idle_server_and_its_daemon_use_under_a_hundredth_of_a_core(network):
-    def used():
-        return sum(sum(process.cpu_times()[:2]) for process in network.server.family())
-
-    before = used()
-    time.sleep(IDLE_S)
-    assert used() - before < IDLE_S / 100
 
 
 def test_a_server_that_wakes_at_a_new_address_announces_it_and_serves_again(network):

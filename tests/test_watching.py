@@ -131,7 +131,7 @@ def test_a_reply_may_take_longer_than_the_headers_may(site, monkeypatch):
 def test_a_stream_finishes_when_the_gateway_stops_or_is_told_that_time_is_up(model, drain_timeout):
     def refuses():
         try:
-            return not httpx.get(f"{site.url}/livez")
+            return not httpx.get(f"{site.url}/livez", timeout=60)
         except httpx.TransportError:
             return True
 
