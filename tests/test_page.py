@@ -169,6 +169,16 @@ def test_peers_names_stay_text_and_a_large_swarm_fits_a_phone(page, site):
     assert page.locator("html").evaluate("html => html.scrollWidth") == 340
 
 
+def test_an_adapter_that_comes_later_can_be_chosen(page, site):
+    expect(page.locator("#model option")).to_have_text(["tiny", "gpt-4o"])
+    swarm, listed = (site.http.get(path).json() for path in ("/swarm", "/v1/models"))
+    swarm["models"][0]["servers"][0]["adapters"] = ["pirate"]
+    listed["data"].append(listed["data"][0] | {"id": "pirate"})
+    page.route("**/v1/models", lambda route: route.fulfill(json=listed))
+    page.route("**/swarm", lambda route: route.fulfill(json=swarm))
+    expect(page.locator("#model option")).to_have_text(["tiny", "gpt-4o", "pirate"])
+
+
 def test_a_lost_server_leaves_a_gap_on_the_map(page, site):
     """Last, since the server stays lost."""
     site.servers[1].kill()

@@ -12,12 +12,15 @@ let timer;
 let round = 0;
 let listedFor = null;
 
+/** A server has a load once the gateway hears from it, and only then are its adapters offered. */
+const adaptersOf = (model) => model.servers.flatMap((server) => (server.load ? server.adapters : []));
+
 async function refresh() {
   clearTimeout(timer);
   const own = ++round;
   try {
     const { models } = await read("swarm");
-    const offered = JSON.stringify(models.map((model) => [model.fingerprint, model.offered]));
+    const offered = JSON.stringify(models.map((model) => [model.fingerprint, model.offered, adaptersOf(model)]));
     const listed = offered === listedFor ? null : (await read("v1/models")).data;
     if (own !== round) return; // The key has changed meanwhile.
     if (listed) offerModels(listed);
