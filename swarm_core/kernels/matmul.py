@@ -102,8 +102,10 @@ def product(x: Array, panels: Array, out: Array, add: np.bool_) -> None:
     rows, depth = x.shape
     tiles = -(-rows // MAX_ROWS)
     together = most_panels(-(-rows // max(tiles, 1)))
-    if tiles == 1 and depth > LONG_PANEL and most_panels(MAX_ROWS) > 1:
-        together = 1  # This waits for memory, which gives a tenth more to one stream than to four.
+    # Plain weights wait for memory, which gives a tenth more to one stream than to four. Codes would wait for
+    # one panel's single chain of sums instead.
+    if tiles == 1 and depth > LONG_PANEL and panels.itemsize > 1 and most_panels(MAX_ROWS) > 1:
+        together = 1
     step_bytes = PANEL * panels.itemsize if panels.itemsize > 1 else -(-panels.strides[0] // depth)
     first = 0
     while first < len(panels):
