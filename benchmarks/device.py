@@ -18,10 +18,10 @@ import torch
 from shapes import write_random
 from transformers import AutoModelForCausalLM
 
+from swarm_core.checkpoints.checkpoint import open_checkpoint
 from swarm_core.kernels.attention import pages_for
 from swarm_core.kernels.team import Team
 from swarm_core.machine import usable_cores
-from swarm_core.models.checkpoint import open_checkpoint
 from swarm_core.models.ends import Ends
 from swarm_core.protocol.messages import MAX_STEP_TOKENS
 from swarm_core.runners.generic import GenericRunner

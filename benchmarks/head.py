@@ -18,10 +18,10 @@ import torch
 from shapes import write_random
 from transformers import GenerationConfig
 
+from swarm_core.checkpoints.checkpoint import open_checkpoint
 from swarm_core.generation.sampling import Sampler, Sampling, sampling_config
 from swarm_core.kernels.team import Team
 from swarm_core.machine import usable_cores
-from swarm_core.models.checkpoint import open_checkpoint
 from swarm_core.models.ends import Ends
 from swarm_core.settings import Quant
 

@@ -15,14 +15,14 @@ from gateway.model import Model
 from gateway.names import Names
 from gateway.offers import Adapted, Offer
 from gateway.settings import HttpSettings
+from swarm_core.checkpoints.checkpoint import Checkpoint
+from swarm_core.checkpoints.hub import HubFiles
 from swarm_core.errors import SwarmgateError, UnavailableError
 from swarm_core.generation.admission import Limits
 from swarm_core.generation.drafting import Drafting
 from swarm_core.generation.engine import Engine
 from swarm_core.kernels.team import Team
 from swarm_core.machine import machine_id, usable_cores, usable_memory
-from swarm_core.models.checkpoint import Checkpoint
-from swarm_core.models.hub import HubFiles
 from swarm_core.models.sizing import RUNTIME_BYTES, ends_memory
 from swarm_core.net.node import Node
 from swarm_core.progress import Progress

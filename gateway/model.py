@@ -14,10 +14,10 @@ from gateway.constraints.vocabulary import Vocabulary
 from gateway.editing.filler import Filler
 from gateway.prompts.chat import ChatTemplate
 from gateway.settings import HttpSettings
+from swarm_core.checkpoints.checkpoint import Checkpoint, read_json
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.generation.sampling import model_defaults
 from swarm_core.kernels.team import Team
-from swarm_core.models.checkpoint import Checkpoint, read_json
 from swarm_core.models.ends import Ends
 from swarm_core.models.pooling import Pooling
 from swarm_core.progress import Progress

@@ -8,11 +8,11 @@ from itertools import accumulate
 import torch
 
 from server.settings import ServerSettings
+from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.errors import SwarmgateError
 from swarm_core.kernels.team import Team
 from swarm_core.machine import usable_cores
 from swarm_core.models.adapters import Adapter
-from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.shards import check_divides
 from swarm_core.models.sizing import RUNTIME_BYTES
 from swarm_core.progress import Progress

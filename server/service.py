@@ -13,7 +13,7 @@ from server.scheduler import Key, RefusedError
 from server.training import Training
 from server.worker import Outputs, Worker
 from swarm_core.blocks import format_blocks
-from swarm_core.models.checkpoint import Checkpoint
+from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.models.skeleton import context_length
 from swarm_core.net.link import Link
 from swarm_core.net.node import Node

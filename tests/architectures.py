@@ -20,10 +20,10 @@ from huggingface_hub import constants
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from swarm_core.checkpoints.checkpoint import Checkpoint
+from swarm_core.checkpoints.configs import text_part
+from swarm_core.checkpoints.files import FolderFiles
 from swarm_core.errors import SwarmgateError, first_line
-from swarm_core.models.checkpoint import Checkpoint
-from swarm_core.models.configs import text_part
-from swarm_core.models.files import FolderFiles
 from swarm_core.models.tiny import random_model, tiny_config
 from swarm_core.runners.check import UnsupportedError
 from swarm_core.runners.loading import choose_runner

@@ -5,9 +5,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from swarm_core.checkpoints import hub as hub_module
+from swarm_core.checkpoints.checkpoint import open_checkpoint
 from swarm_core.errors import SwarmgateError
-from swarm_core.models import hub as hub_module
-from swarm_core.models.checkpoint import open_checkpoint
 from swarm_core.models.ends import Ends
 from swarm_core.models.sizing import measure_sizes
 from swarm_core.runners.fused import FusedRunner

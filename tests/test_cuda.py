@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from swarm_core.models import nf4
+from swarm_core.checkpoints.checkpoint import open_checkpoint
 from swarm_core.models.adapters import Adapter
-from swarm_core.models.checkpoint import open_checkpoint
+from swarm_core.packing import nf4
 from swarm_core.runners.generic import GenericRunner
 from swarm_core.runners.gradients import Differentiable
 from swarm_core.runners.interface import Segment

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForMultimodalLM
 
+from swarm_core.checkpoints.checkpoint import open_checkpoint
 from swarm_core.errors import SwarmgateError
 from swarm_core.models import weights
-from swarm_core.models.checkpoint import open_checkpoint
 from swarm_core.models.ends import Ends
 from swarm_core.models.sizing import measure_sizes
 from swarm_core.models.tiny import random_model, tiny_config

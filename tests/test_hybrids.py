@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
+from swarm_core.checkpoints.checkpoint import open_checkpoint
 from swarm_core.kernels.attention import PAGE_TOKENS, pages_for
-from swarm_core.models.checkpoint import open_checkpoint
 from swarm_core.runners.interface import Segment
 from swarm_core.runners.separate import SeparateRunner
 from swarm_core.sessions.pool import PoolLimits

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from swarm_core.models import nf4
+from swarm_core.packing import nf4
 from swarm_core.runners.devices import CPU
 
 

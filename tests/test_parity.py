@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from swarm_core.checkpoints.checkpoint import open_checkpoint
 from swarm_core.errors import SwarmgateError
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.kernels.team import Team
-from swarm_core.models.checkpoint import open_checkpoint
 from swarm_core.models.ends import Ends
 from swarm_core.models.sizing import measure_sizes
 from swarm_core.models.skeleton import context_length

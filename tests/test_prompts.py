@@ -8,9 +8,9 @@ from gateway.prompts.chat import ChatTemplate, Conversation
 from gateway.prompts.text import encode_text
 from gateway.routes.chat import ChatMessage
 from gateway.settings import HttpSettings
+from swarm_core.checkpoints.checkpoint import open_checkpoint
 from swarm_core.errors import SwarmgateError
 from swarm_core.kernels.team import Team
-from swarm_core.models.checkpoint import open_checkpoint
 from swarm_core.progress import unreported
 from tests.tiny import TEMPLATE, save_chat_model, save_model, sentencepiece_like
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from swarm_core.checkpoints.checkpoint import open_checkpoint
 from swarm_core.kernels.quantizing import quantize
 from swarm_core.kernels.team import Team
-from swarm_core.models.checkpoint import open_checkpoint
 from swarm_core.models.ends import Ends
-from swarm_core.models.matrices import Codes, Panels
 from swarm_core.models.sizing import measure_sizes
+from swarm_core.packing.matrices import Codes, Panels
 from swarm_core.runners import fused
 from swarm_core.runners.generic import GenericRunner
 from swarm_core.runners.interface import Hardware, Segment

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from swarm_core.checkpoints.checkpoint import open_checkpoint
 from swarm_core.generation.admission import Limits
 from swarm_core.generation.drafting import Drafting
 from swarm_core.generation.jobs import Job, Tenant
 from swarm_core.generation.planning import plan_lap
-from swarm_core.models.checkpoint import open_checkpoint
 from swarm_core.progress import unreported
 from swarm_core.protocol.messages import Hop, LinkSpeed, ServerRecord
 from swarm_core.routing.pace import Pace, pace_of

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, TopPLogitsWarper
 
+from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.errors import SwarmgateError, UnavailableError, first_line
 from swarm_core.generation.nucleus import Nucleus
-from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.internals import logits_processors
 
 MIN_TEMPERATURE = 1e-5  # Below this, dividing by it overflows, and the result would be the largest logit anyway.

@@ -1,1 +1,1 @@
-"""Reading a checkpoint by layer, and cutting a transformers model into ends and spans."""
+"""Cutting a transformers model into its ends, its spans and their shards."""

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.kernels.team import Team
-from swarm_core.models.checkpoint import Checkpoint
-from swarm_core.models.matrices import Panels
 from swarm_core.models.packed import load_packed
 from swarm_core.models.skeleton import Leave, Skeleton, assign, context_length
 from swarm_core.models.weights import Weights
+from swarm_core.packing.matrices import Panels
 from swarm_core.progress import Progress, unreported
 from swarm_core.settings import Quant
 

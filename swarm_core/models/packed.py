@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from swarm_core.models.internals import gate_experts
-from swarm_core.models.matrices import Matrices, Shape
 from swarm_core.models.skeleton import Skeleton, assign
 from swarm_core.models.weights import Source
+from swarm_core.packing.matrices import Matrices, Shape
 
 EXPERT_MATRICES = ("gate_up_proj", "down_proj")
 NewMatrices = Callable[[Shape, torch.dtype], Matrices]  # Given the checkpoint's format.

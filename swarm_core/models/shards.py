@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.errors import SwarmgateError
-from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.packed import is_plain_linear
 from swarm_core.models.skeleton import Skeleton
 from swarm_core.models.weights import Weights

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedConfig
 
+from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.kernels.quantizing import bytes_per_weight
-from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.internals import recipes
 from swarm_core.models.skeleton import Skeleton, context_length
 from swarm_core.settings import Quant

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.errors import SwarmgateError
+from swarm_core.formats import fp8
 from swarm_core.kernels.matmul import padded
-from swarm_core.models import fp8
-from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.internals import recipes
 from swarm_core.models.skeleton import Skeleton
 from swarm_core.progress import Progress

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from swarm_core.checkpoints.checkpoint import Checkpoint
+from swarm_core.checkpoints.files import FolderFiles
 from swarm_core.errors import SwarmgateError, first_line
-from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.ends import Ends
-from swarm_core.models.files import FolderFiles
 from swarm_core.models.skeleton import context_length
 from swarm_core.models.tiny import around, random_model, tiny_config
 from swarm_core.progress import unreported

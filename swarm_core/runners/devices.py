@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import torch
 
+from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.machine import usable_memory
-from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.progress import unreported
 from swarm_core.runners.interface import Hardware, RunnerType, Segment
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.kernels.compiling import Array, compile_lock
 from swarm_core.kernels.llama import PHASES_PER_LAYER, Cache, Layers, Rows, Scratch, run_layers
 from swarm_core.kernels.matmul import Format, empty_panels, pack_rows, padded
 from swarm_core.kernels.quantizing import GROUP
 from swarm_core.kernels.tile import PANEL
-from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.skeleton import Skeleton, context_length, sliding_window
 from swarm_core.models.weights import Weights
 from swarm_core.progress import Progress, unreported

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.models.adapters import Adapter
-from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.progress import Progress, unreported
 from swarm_core.runners import paged_attention
 from swarm_core.runners.interface import Hardware, PageStore, Segment

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.models.adapters import Adapter
-from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.skeleton import Leave, Skeleton, assign, usual_attention
 from swarm_core.models.weights import Weights
 from swarm_core.progress import unreported

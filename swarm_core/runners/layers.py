@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swarm_core.models import nf4
+from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.models.adapters import Adapter
-from swarm_core.models.checkpoint import Checkpoint
-from swarm_core.models.matrices import Codes, Matrices, Panels, Shape
 from swarm_core.models.packed import load_packed
 from swarm_core.models.shards import Shards
 from swarm_core.models.skeleton import Leave, Skeleton, assign
 from swarm_core.models.weights import Weights
+from swarm_core.packing import nf4
+from swarm_core.packing.matrices import Codes, Matrices, Panels, Shape
 from swarm_core.progress import Progress
 from swarm_core.runners.interface import Hardware
 from swarm_core.runners.lora import Lora

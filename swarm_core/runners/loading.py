@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import torch
 
-from swarm_core.models.checkpoint import Checkpoint
+from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.runners import fused
 from swarm_core.runners.check import UnsupportedError, check_architecture
 from swarm_core.runners.generic import GenericRunner

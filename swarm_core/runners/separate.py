@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.kernels.compiling import Array
 from swarm_core.models.adapters import Adapter
-from swarm_core.models.checkpoint import Checkpoint
 from swarm_core.models.sizing import cached_per_token
 from swarm_core.models.skeleton import usual_attention
 from swarm_core.progress import Progress, unreported

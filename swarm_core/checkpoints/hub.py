@@ -15,10 +15,10 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status, validate_repo_id
 
+from swarm_core.checkpoints.downloads import make_room, whole_or_absent
+from swarm_core.checkpoints.files import Extent
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.home import home_folder
-from swarm_core.models.downloads import make_room, whole_or_absent
-from swarm_core.models.files import Extent
 from swarm_core.progress import Progress
 from swarm_core.settings import DEFAULT_DISK_LIMIT
 

@@ -13,9 +13,9 @@ from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from swarm_core.checkpoints.files import Extent, Files
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.home import home_folder
-from swarm_core.models.files import Extent, Files
 from swarm_core.progress import Progress
 
 CONVERT_WAIT_S = 3600

@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 
+from swarm_core.checkpoints.configs import read_config, text_name, text_part
+from swarm_core.checkpoints.files import Extent, Files, FolderFiles
+from swarm_core.checkpoints.hub import HubFiles
+from swarm_core.checkpoints.pickles import ConvertedFiles
 from swarm_core.errors import SwarmgateError, first_line
-from swarm_core.models import fp8
-from swarm_core.models.configs import read_config, text_name, text_part
-from swarm_core.models.files import Extent, Files, FolderFiles
-from swarm_core.models.hub import HubFiles
-from swarm_core.models.pickles import ConvertedFiles
+from swarm_core.formats import fp8
 from swarm_core.progress import Progress, unreported
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, fp8.FORMAT: fp8.STORED_AS}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from swarm_core.errors import first_line
-from swarm_core.models.matrices import Shape
+from swarm_core.packing.matrices import Shape
 
 log = logging.getLogger(__name__)
 

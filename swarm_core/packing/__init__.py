@@ -1,0 +1,1 @@
+"""Matrices laid out as each kind of device multiplies by them."""
