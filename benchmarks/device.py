@@ -18,7 +18,7 @@ import torch
 from shapes import write_random
 from transformers import AutoModelForCausalLM
 
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.kernels.attention import pages_for
 from swarm_core.kernels.team import Team
 from swarm_core.machine import usable_cores

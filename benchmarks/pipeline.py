@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 from torch import Tensor
 
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from tests.swarm import Swarm, prompt
 from tests.tiny import save_model
 

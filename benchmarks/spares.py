@@ -15,7 +15,7 @@ from typing import Any, Self
 import httpx
 
 from swarm_core.blocks import format_blocks, split_evenly
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 
 Process = subprocess.Popen[str]
 WAIT_S = 600

@@ -12,7 +12,7 @@ import httpx
 from spares import Process, read_line, wait_for
 
 from swarm_core.blocks import format_blocks, split_evenly
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.machine import usable_cores
 
 SWARMGATE = (sys.executable, "-m", "swarmgate")

@@ -17,6 +17,7 @@ from gateway.offers import Adapted, Offer
 from gateway.settings import HttpSettings
 from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.checkpoints.hub import HubFiles
+from swarm_core.checkpoints.safetensors import SafetensorsCheckpoint
 from swarm_core.errors import SwarmgateError, UnavailableError
 from swarm_core.generation.admission import Limits
 from swarm_core.generation.drafting import Drafting
@@ -141,7 +142,10 @@ class Catalog:
         try:
             # HubFiles, whatever the name looks like: a peer must not make us open a local path.
             await self._add(
-                await asyncio.to_thread(lambda: Checkpoint(HubFiles(name, commit), self.settings.allow_pickle)), tasks
+                await asyncio.to_thread(
+                    lambda: SafetensorsCheckpoint(HubFiles(name, commit), self.settings.allow_pickle)
+                ),
+                tasks,
             )
         except Exception as error:  # One model's trouble must not stop the others.
             log.warning("Can't offer %r: %s", name, error, exc_info=not isinstance(error, SwarmgateError))

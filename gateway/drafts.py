@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from gateway.model import Model, load_tokenizer
 from gateway.names import model_id, same_name
-from swarm_core.checkpoints.checkpoint import Checkpoint, as_folder, open_checkpoint
+from swarm_core.checkpoints.checkpoint import Checkpoint
+from swarm_core.checkpoints.opening import as_folder, open_checkpoint
 from swarm_core.errors import SwarmgateError
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,8 @@ from gateway.constraints.vocabulary import Vocabulary
 from gateway.editing.filler import Filler
 from gateway.prompts.chat import ChatTemplate
 from gateway.settings import HttpSettings
-from swarm_core.checkpoints.checkpoint import Checkpoint, read_json
+from swarm_core.checkpoints.checkpoint import Checkpoint
+from swarm_core.checkpoints.files import read_json
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.generation.sampling import model_defaults
 from swarm_core.kernels.team import Team

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gateway.errors import ApiError
 from gateway.settings import HttpSettings
-from swarm_core.checkpoints.checkpoint import as_folder
+from swarm_core.checkpoints.opening import as_folder
 from swarm_core.errors import SwarmgateError, UnavailableError
 
 MEAN_DEFAULT = ("", "codegen", "copilot-codex", "fastertransformer", "py-model")  # Built into editor plugins.

@@ -20,9 +20,9 @@ from huggingface_hub import constants
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.checkpoints.configs import text_part
 from swarm_core.checkpoints.files import FolderFiles
+from swarm_core.checkpoints.safetensors import SafetensorsCheckpoint
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.models.tiny import random_model, tiny_config
 from swarm_core.runners.check import UnsupportedError
@@ -62,7 +62,7 @@ def build(family, folder):
         except Exception as error:
             failure = error
             continue
-        checkpoint = Checkpoint(FolderFiles(folder))
+        checkpoint = SafetensorsCheckpoint(FolderFiles(folder))
         if text_part(whole) is not whole:
             checkpoint.tensors  # noqa: B018 - read under the text part's names
             checkpoint.whole_config = whole

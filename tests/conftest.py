@@ -40,7 +40,7 @@ def greedy(tiny_folder):
 
 @pytest.fixture
 async def swarm(tiny_folder):
-    from swarm_core.checkpoints.checkpoint import open_checkpoint
+    from swarm_core.checkpoints.opening import open_checkpoint
     from tests.swarm import Swarm
 
     async with Swarm(open_checkpoint(str(tiny_folder))) as running:

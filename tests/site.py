@@ -12,7 +12,7 @@ from gateway.catalog import Catalog
 from gateway.main import http_url, run_gateway
 from gateway.prompts.chat import ChatTemplate
 from gateway.settings import HttpSettings
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.net.addresses import bind
 from swarm_core.progress import unreported
 from swarm_core.routing.directory import Listing

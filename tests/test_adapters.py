@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from server.settings import TuningSettings
 from swarm_core import SwarmgateError, SwarmModelForCausalLM
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.errors import UnavailableError
 from swarm_core.models.adapters import Adapter
 from swarm_core.models.ends import Ends

@@ -7,7 +7,7 @@ from gateway.api import build_api
 from gateway.catalog import Catalog
 from gateway.door import behind_door
 from gateway.settings import HttpSettings
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.models.sizing import RUNTIME_BYTES, ends_memory
 from swarm_core.progress import unreported
 from swarm_core.protocol.messages import ServerRecord

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from swarm_core.checkpoints import hub as hub_module
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.errors import SwarmgateError
 from swarm_core.models.ends import Ends
 from swarm_core.models.sizing import measure_sizes
@@ -22,9 +22,10 @@ SHARDINGS = pytest.mark.parametrize("shard_size", ["1GB", "30KB"])
 def tensors_sent(hub, checkpoint):
     return {
         name
-        for name, stored in checkpoint.tensors.items()
+        for name in checkpoint.tensors
+        for extent in checkpoint.extents([name])
         for file, start, stop in hub.sent
-        if file == stored.extent.file and start < stored.extent.stop and stored.extent.start < stop
+        if file == extent.file and start < extent.stop and extent.start < stop
     }
 
 

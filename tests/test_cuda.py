@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.models.adapters import Adapter
 from swarm_core.packing import nf4
 from swarm_core.runners.generic import GenericRunner

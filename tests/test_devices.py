@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from server import compute as computing
 from server.compute import Compute
 from server.settings import ServerSettings
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.errors import SwarmgateError
 from swarm_core.models.ends import Ends
 from swarm_core.progress import unreported

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForMultimodalLM
 
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.errors import SwarmgateError
-from swarm_core.models import weights
+from swarm_core.formats import stack
 from swarm_core.models.ends import Ends
 from swarm_core.models.sizing import measure_sizes
 from swarm_core.models.tiny import random_model, tiny_config
@@ -49,8 +49,8 @@ def set_config(folder, **values):
 
 
 @pytest.mark.parametrize(("family", "kind"), [*(("llama", kind) for kind in FP8), ("qwen3_moe", "blocks")])
-def test_fp8_is_widened_on_load(tmp_path, hub, monkeypatch, family, kind):
-    monkeypatch.setattr(weights, "CHUNK_ELEMENTS", 1)  # So that chunks of rows begin inside blocks.
+def test_fp8_keeps_its_codes_and_scales(tmp_path, hub, monkeypatch, family, kind):
+    monkeypatch.setattr(stack, "CHUNK_ELEMENTS", 1)  # So that chunks of rows begin inside blocks.
     settings, suffix, (rows, columns) = FP8[kind]
     wide = save_model(tmp_path / "wide", family)
     narrow = shutil.copytree(wide, tmp_path / "narrow")
@@ -61,7 +61,7 @@ def test_fp8_is_widened_on_load(tmp_path, hub, monkeypatch, family, kind):
         spread = torch.kron(scales, torch.ones(rows, columns))[:outputs, :depth]
         stored[name] = (stored[name] / spread).to(torch.float8_e4m3fn)
         stored[name + suffix] = scales.squeeze() if kind == "tensors" else scales
-        widened[name] = (stored[name].float() * spread).bfloat16()
+        widened[name] = stored[name].float() * spread
     save_file(widened, wide / WEIGHTS, {"format": "pt"})
     save_file(stored, narrow / WEIGHTS, {"format": "pt"})
     set_config(narrow, quantization_config=settings)
@@ -70,7 +70,7 @@ def test_fp8_is_widened_on_load(tmp_path, hub, monkeypatch, family, kind):
     checkpoint = open_checkpoint("our/fp8")
     assert_matches(checkpoint, reference(wide))
     sizes, whole = measure_sizes(checkpoint), measure_sizes(open_checkpoint(str(wide)))
-    assert sizes.weight_bytes(4) == pytest.approx(whole.weight_bytes(4), abs=1)
+    assert kind == "blocks" or sizes.weight_bytes(4) < 1.15 * sizes.download_bytes(4)
     assert sizes.download_bytes(4) < 0.6 * whole.download_bytes(4)
 
 

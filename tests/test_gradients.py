@@ -9,7 +9,7 @@ import torch
 from transformers import GenerationConfig
 
 from swarm_core import SwarmgateError, SwarmModelForCausalLM
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.library.bridge import Bridge
 from swarm_core.runners.fused import FusedRunner
 from swarm_core.runners.generic import GenericRunner

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.kernels.attention import PAGE_TOKENS, pages_for
 from swarm_core.runners.interface import Segment
 from swarm_core.runners.separate import SeparateRunner

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+from swarm_core.formats.stack import Stack
 from swarm_core.packing import nf4
 from swarm_core.runners.devices import CPU
 
@@ -16,16 +17,14 @@ def untried():
     nf4.works_on.cache_clear()
 
 
-def test_rows_written_in_chunks_multiply_as_bitsandbytes_rounds_them():
+def test_rows_written_in_chunks_multiply_as_bitsandbytes_rounds_them(monkeypatch):
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     assert nf4.works_on(CPU, torch.float32)
     torch.manual_seed(0)
     stack, bias = torch.randn(2, 80, 128), torch.randn(80)
-    matrices = nf4.NormalFloats((2, 80, 128), CPU, torch.float32)
-    for index, weight in enumerate(stack):
-        for first in (0, 48):
-            matrices.write(index, first, weight[first : first + 48])
+    monkeypatch.setattr("swarm_core.formats.stack.CHUNK_ELEMENTS", 48 * 128)
+    matrices = nf4.NormalFloats(Stack.of(stack), CPU, torch.float32)
     for index, weight in enumerate(stack):
         rounded = dequantize_4bit(*quantize_4bit(weight, blocksize=nf4.GROUP, quant_type="nf4"))
         for x in (torch.randn(1, 1, 128), torch.randn(7, 128)):

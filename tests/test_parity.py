@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.errors import SwarmgateError
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.kernels.team import Team

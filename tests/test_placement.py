@@ -98,7 +98,9 @@ def test_200_unequal_servers_under_churn_stay_covered_and_balanced(seed):
 
 
 def test_blocks_fit_beside_a_useful_cache():
-    sizes = Sizes([[]] * 10, [GIB] * 10, 0, 0, context=4096, block_cache=65536, output_cache=0)  # 0.25 GiB a block.
+    sizes = Sizes(
+        [[]] * 10, [GIB] * 10, [GIB] * 10, 0, 0, context=4096, block_cache=65536, output_cache=0
+    )  # 0.25 GiB a block.
     assert capacity(sizes, RUNTIME_BYTES + 6 * GIB) == (4, 2 * GIB)
     assert capacity(sizes, RUNTIME_BYTES + 6 * GIB, cache=GIB) == (5, GIB)
     assert capacity(sizes, RUNTIME_BYTES + 6 * GIB, disk=2.5 * GIB).blocks == 2

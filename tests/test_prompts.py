@@ -8,7 +8,7 @@ from gateway.prompts.chat import ChatTemplate, Conversation
 from gateway.prompts.text import encode_text
 from gateway.routes.chat import ChatMessage
 from gateway.settings import HttpSettings
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.errors import SwarmgateError
 from swarm_core.kernels.team import Team
 from swarm_core.progress import unreported

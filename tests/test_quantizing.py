@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.kernels.quantizing import quantize
 from swarm_core.kernels.team import Team
 from swarm_core.models.ends import Ends

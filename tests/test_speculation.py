@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swarm_core.checkpoints.checkpoint import open_checkpoint
+from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.generation.admission import Limits
 from swarm_core.generation.drafting import Drafting
 from swarm_core.generation.jobs import Job, Tenant

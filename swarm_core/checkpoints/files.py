@@ -1,11 +1,12 @@
 """A model's files, as small documents and as byte ranges of large ones."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from swarm_core.errors import SwarmgateError
-from swarm_core.progress import Progress
+from swarm_core.errors import SwarmgateError, first_line
+from swarm_core.progress import Progress, unreported
 
 
 class Extent(NamedTuple):
@@ -61,3 +62,24 @@ class FolderFiles:
 
     def locate(self, extent: Extent) -> tuple[Path, int]:
         return self._folder / extent.file, extent.start
+
+
+def read_bytes(files: Files, extents: Sequence[Extent]) -> list[bytes]:
+    """Fetch and read small ranges, such as headers."""
+    files.fetch(extents, unreported)
+    found = []
+    for extent in extents:
+        path, offset = files.locate(extent)
+        with path.open("rb") as file:
+            file.seek(offset)
+            found.append(file.read(extent.size))
+        if len(found[-1]) != extent.size:
+            raise SwarmgateError(f"{path} is cut short. Delete it, and download {files.name} again.")
+    return found
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise SwarmgateError(f"Can't read {path}: {first_line(error)}. Repair it or download it again.") from error

@@ -1,42 +1,41 @@
-"""Checkpoints whose matrices are 8-bit floats, with a scale for each tensor, row or block."""
+"""Matrices of 8-bit floats, with a scale for each tensor, row or block. Their parts are "weight" and "scales"."""
 
-from typing import Any
+import numpy as np
 
-import torch
-from torch import Tensor
+from swarm_core.formats.format import Format, Parts, as_rows
+from swarm_core.formats.quantized import FLOAT32, SMALLEST_BLOCK, Array, Form, Quantized, Rows, block_for
 
-FORMAT, STORED_AS, WIDENED = "F8_E4M3", torch.float8_e4m3fn, torch.bfloat16
-SCALE_SUFFIXES = ("_scale_inv", "_scale")  # Both multiply, whatever the name says.
+NAME = "F8_E4M3"
 Block = tuple[int, int] | None  # The rows and columns that share a scale, if the config says.
 
 
-def block_of(settings: Any) -> Block:
-    """From a `quantization_config`. Raises ValueError, with the method's name, for one that is not FP8."""
-    method = settings.get("quant_method") if isinstance(settings, dict) else None
-    if method in ("fp8", "fbgemm_fp8"):
-        return _block(settings.get("weight_block_size"))
-    if method == "compressed-tensors" and settings.get("format") in ("float-quantized", "naive-quantized"):
-        schemes = [group.get("weights") or {} for group in settings.get("config_groups", {}).values()]
-        blocks = {_block(scheme.get("block_structure")) for scheme in schemes}
-        is_plain = len(blocks) == 1 and not settings.get("transform_config")
-        if is_plain and all((scheme.get("type"), scheme.get("num_bits")) == ("float", 8) for scheme in schemes):
-            return blocks.pop()
-    raise ValueError(method or "unknown method")
+def fp8_format(shape: tuple[int, ...], scales_shape: tuple[int, ...], block: Block) -> Format:
+    """Raises ValueError if such scales don't fit such a matrix, or stack of matrices."""
+    if len(shape) < 2 or len(scales_shape) > len(shape):
+        raise ValueError(f"scales of {scales_shape} don't fit weights of {shape}")
+    grid = (*scales_shape, *[1] * (len(shape) - len(scales_shape)))
+    if any(count not in (1, length) for count, length in zip(grid[:-2], shape[:-2], strict=True)):
+        raise ValueError(f"scales of {scales_shape} don't fit weights of {shape}")
+    outputs, depth = shape[-2:]
+    down, along = (_sharing(grid[axis], shape[axis], block and block[axis]) for axis in (-2, -1))
+    fits_blocks = along >= depth or along % SMALLEST_BLOCK == 0
+    form = Form("FP8", 8, block_for(along, depth), is_float=True, scale_type=FLOAT32) if fits_blocks else None
+
+    def decode(parts: Parts, rows: Array) -> Rows:
+        scales = np.broadcast_to(parts["scales"].reshape(grid), (*shape[:-2], *grid[-2:])).reshape(-1, *grid[-2:])
+        own = scales[rows // outputs, rows % outputs // down].astype(np.float32)
+        weights = as_rows(parts["weight"]).take(rows, 0)
+        if form is None:
+            widened: Array = weights.astype(np.float32) * own[:, np.arange(depth) // along]
+            return widened
+        return Quantized(form, weights.view(np.uint8), own[:, np.arange(0, depth, form.block) // along])
+
+    return Format(NAME, form or FLOAT32, decode)
 
 
-def widen(weight: Tensor, scales: Tensor, block: Block, rows: range, outputs: int) -> Tensor:
-    """`weight` is these rows of a matrix that has `outputs`, or of each matrix in a stack."""
-    if scales.ndim < weight.ndim:
-        scales = scales.reshape(*scales.shape, *[1] * (weight.ndim - scales.ndim))
-    for axis, length, wanted in ((-2, outputs, rows), (-1, weight.shape[-1], range(weight.shape[-1]))):
-        count = scales.shape[axis]
-        size = block[axis] if block and 1 < count < length else length // count
-        if not size or -(-length // size) != count:
-            raise ValueError(f"{count} scales don't fit {length} weights")
-        if count > 1:
-            scales = scales.index_select(axis, torch.arange(wanted.start, wanted.stop) // size)
-    return (weight.float() * scales.float()).to(WIDENED)
-
-
-def _block(given: Any) -> Block:
-    return (int(given[0]), int(given[1])) if given else None
+def _sharing(scales: int, weights: int, stated: int | None) -> int:
+    """Return how many weights along an axis share one of its scales."""
+    size = stated if stated and 1 < scales < weights else weights // max(scales, 1)
+    if not size or -(-weights // size) != scales:
+        raise ValueError(f"{scales} scales don't fit {weights} weights")
+    return size

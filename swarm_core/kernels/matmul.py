@@ -7,9 +7,8 @@ import torch
 
 from swarm_core.kernels.compiling import Array, compile_lock, entry_point, kernel
 from swarm_core.kernels.memory import weight_array
-from swarm_core.kernels.quantizing import BITS, GROUP, in_groups, quantize, two_to_a_byte
 from swarm_core.kernels.team import Team, first_task, next_task
-from swarm_core.kernels.tile import MAX_ROWS, PANEL, SCALE_ROWS, most_panels, multiply_tile
+from swarm_core.kernels.tile import MAX_ROWS, PANEL, most_panels, multiply_tile
 from swarm_core.settings import Quant
 
 Format = torch.dtype | Quant
@@ -40,21 +39,12 @@ def pack_rows(panels: Array, first_output: int, weight: torch.Tensor) -> None:
     if len(weight) % PANEL:
         weight = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % PANEL))
     target = panels[first : first + len(weight) // PANEL]
-    if isinstance(stored_as, str):
-        codes, scales = quantize(weight, stored_as)
-        codes = two_to_a_byte(codes) if stored_as == "int4" else codes
-        groups = target.view(np.int8).reshape(len(target), scales.shape[1], -1, PANEL)
-        groups[:, :, SCALE_ROWS:] = codes.numpy().reshape(len(target), PANEL, *codes.shape[1:]).transpose(0, 2, 3, 1)
-        by_group = scales.view(len(target), PANEL, -1).transpose(1, 2).contiguous().flatten().view(torch.int8)
-        groups[:, :, :SCALE_ROWS] = by_group.numpy().reshape(len(target), -1, SCALE_ROWS, PANEL)
-    else:
+    if True:
         bits = weight.to(stored_as).view(torch.int16 if stored_as.itemsize == 2 else stored_as)
         target[:] = bits.numpy().view(panels.dtype).reshape(len(target), PANEL, -1).transpose(0, 2, 1)
 
 
 def _panel_rows(depth: int, stored_as: Format) -> int:
-    if isinstance(stored_as, str):
-        return in_groups(depth) // GROUP * (SCALE_ROWS + GROUP * BITS[stored_as] // 8)
     return depth
 
 
@@ -64,8 +54,6 @@ def multiply(team: Team, x: torch.Tensor, panels: Array, outputs: int) -> torch.
     rows, stored_as = np.ascontiguousarray(x.numpy().reshape(-1, x.shape[-1])), FORMATS[panels.dtype]
     if _panel_rows(rows.shape[1], stored_as) != panels.shape[1] or rows.dtype != np.float32:
         raise ValueError(f"{rows.dtype} rows of {rows.shape[1]} don't fit panels with rows of {panels.shape[1]}")
-    if isinstance(stored_as, str) and rows.shape[1] % GROUP:
-        rows = np.pad(rows, [(0, 0), (0, -rows.shape[1] % GROUP)])
     out = np.empty((len(rows), len(panels) * PANEL), np.float32)
     members = min(team.size, 1 + len(rows) * panels.size // PRODUCTS_WORTH_A_THREAD)
     team.run(_multiply, members, rows, panels, out, phases=1, members=members)

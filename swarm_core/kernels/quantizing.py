@@ -1,42 +1,51 @@
-"""Weights as small integers, with one bfloat16 scale for each 32 along a row."""
+"""What --quant does: round floats to small integers, with one bfloat16 scale for each 32 along a row."""
+
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from swarm_core.kernels.compiling import Array, kernel, loose_entry_point
+from swarm_core.formats.quantized import BFLOAT16, Array, Form, Layout, Quantized, Rows, widen
+from swarm_core.formats.stack import Stack
+from swarm_core.kernels.compiling import kernel, loose_entry_point
 from swarm_core.kernels.rowwise import larger
 from swarm_core.settings import Quant
 
-GROUP = 32
-BITS = {"int8": 8, "int4": 4}
+FORMS = {"int8": Form("int8", 8, zero=128, scale_type=BFLOAT16), "int4": Form("int4", 4, zero=8, scale_type=BFLOAT16)}
 # Shares of the full range for a group's largest weight. At 4 bits, a little off it often fits the rest better.
 TRIED = {8: (0.992,), 4: (1.0, 0.875, 0.92, 0.96, 1.04, 1.08, 1.13, 1.19, -0.875, -0.92, -0.96)}
 
 
-def in_groups(depth: int) -> int:
-    return -(-depth // GROUP) * GROUP
+def rounded_layout(layout: Layout, quant: Quant) -> Layout:
+    """Return what a layout becomes. Integer codes stay as they are, since they have been rounded once already."""
+    is_integers = isinstance(layout, Form) and not layout.is_float
+    return layout if quant == "none" or is_integers else FORMS[quant]
 
 
-def bytes_per_weight(quant: Quant) -> float:
-    return BITS[quant] / 8 + 2 / GROUP
+def head_quant(quant: Quant) -> Quant:
+    """A head gets 8 bits even under int4. It is small, and its errors go straight into the logits."""
+    return "none" if quant == "none" else "int8"
 
 
-def quantize(weight: Tensor, quant: Quant) -> tuple[Tensor, Tensor]:
-    """From [rows, depth]: int8 codes, [rows, groups, 32], and bfloat16 scales, [rows, groups]."""
-    rows, depth = weight.shape
-    groups = torch.nn.functional.pad(weight.float(), (0, in_groups(depth) - depth)).reshape(-1, GROUP).contiguous()
-    codes, scales = torch.empty(groups.shape, dtype=torch.int8), torch.empty(len(groups))
-    tried = np.array(TRIED[BITS[quant]], np.float32)
-    _choose_scales(groups.numpy(), np.float32(1 << BITS[quant] - 1), tried, scales.numpy())
-    scales = scales.bfloat16()
-    _round(groups.numpy(), np.float32(1 << BITS[quant] - 1), scales.float().numpy(), codes.numpy())
-    return codes.view(rows, -1, GROUP), scales.view(rows, -1)
+def rounded(stack: Stack, quant: Quant) -> Stack:
+    sources = (
+        source
+        if rounded_layout(source.layout, quant) is source.layout
+        else source.then(partial(quantize, quant=quant), FORMS[quant])
+        for source in stack.sources
+    )
+    return replace(stack, sources=tuple(sources))
 
 
-def two_to_a_byte(codes: Tensor) -> Tensor:
-    """4-bit codes, [..., 32], as [..., 16]. Each even one is a low half."""
-    return (codes[..., 1::2] << 4) | (codes[..., ::2] & 15)
+def quantize(rows: Rows, quant: Quant) -> Quantized:
+    form, weights = FORMS[quant], widen(rows)
+    count, depth = weights.shape
+    groups = np.ascontiguousarray(np.pad(weights, [(0, 0), (0, -depth % form.block)])).reshape(-1, form.block)
+    codes, scales = np.empty(groups.shape, np.uint8), np.empty(len(groups), np.float32)
+    _choose_scales(groups, np.float32(form.zero), np.array(TRIED[form.bits], np.float32), scales)
+    scales = scales.astype(form.scale_type).astype(np.float32)
+    _round(groups, np.float32(form.zero), scales, codes)
+    return Quantized(form, codes.reshape(count, -1)[:, :depth], scales.reshape(count, -1))
 
 
 @loose_entry_point
@@ -63,7 +72,7 @@ def _round(groups: Array, half: np.float32, scales: Array, codes: Array) -> None
     for row in range(len(groups)):
         inverse = np.float32(1) / scales[row] if scales[row] else np.float32(0)
         for i in range(groups.shape[1]):
-            codes[row, i] = np.int32(_code(groups[row, i] * inverse, half))
+            codes[row, i] = np.int32(_code(groups[row, i] * inverse, half) + half)
 
 
 @kernel

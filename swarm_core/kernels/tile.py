@@ -17,7 +17,8 @@ from numba import types
 from numba.core import cgutils
 
 from swarm_core.kernels.compiling import instruction
-from swarm_core.kernels.quantizing import GROUP
+
+GROUP = 32
 
 PANEL = 16
 MAX_ROWS = 6

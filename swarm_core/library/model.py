@@ -41,7 +41,7 @@ _entered: ContextVar[tuple[_Session, ...]] = ContextVar("sessions", default=())
 class _Embeddings(nn.Module):
     def __init__(self, bridge: Bridge) -> None:
         super().__init__()
-        self._bridge, self.weight = bridge, nn.Parameter(bridge.engine.ends.table, requires_grad=False)
+        self._bridge, self.weight = bridge, nn.Parameter(bridge.engine.ends.whole_table(), requires_grad=False)
         self.num_embeddings, self.embedding_dim = self.weight.shape
 
     def forward(self, tokens: Tensor) -> Tensor:

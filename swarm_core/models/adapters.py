@@ -11,8 +11,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from swarm_core.checkpoints.checkpoint import Checkpoint, as_folder, open_files, read_json
+from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.checkpoints.configs import text_name
+from swarm_core.checkpoints.files import read_json
+from swarm_core.checkpoints.opening import as_folder, open_files
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.models.packed import is_plain_linear
 from swarm_core.models.skeleton import Skeleton

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from swarm_core.checkpoints.checkpoint import Checkpoint
+from swarm_core.kernels.quantizing import head_quant, rounded
 from swarm_core.kernels.team import Team
 from swarm_core.models.packed import load_packed
 from swarm_core.models.skeleton import Leave, Skeleton, assign, context_length
 from swarm_core.models.weights import Weights
-from swarm_core.packing.matrices import Panels
+from swarm_core.packing.panels import Panels
 from swarm_core.progress import Progress, unreported
 from swarm_core.settings import Quant
 
@@ -40,7 +42,6 @@ class Ends:
     def __init__(
         self, checkpoint: Checkpoint, team: Team, progress: Progress = unreported, quant: Quant = "none"
     ) -> None:
-        """A quantized head has 8 bits even under int4. It is small, and its errors go straight into the logits."""
         self._skeleton = skeleton = Skeleton(checkpoint.config)
         self.checkpoint, self.model = checkpoint, skeleton.model
         self.context = context_length(checkpoint.config)
@@ -48,17 +49,14 @@ class Ends:
         del skeleton.layers[1:]  # One layer is enough to stand for all of them.
 
         embedding: Any = self.model.get_input_embeddings()
-        table = next(f"{name}.weight" for name, module in self.model.named_modules() if module is embedding)
+        table = skeleton.table_name
         weights = Weights(checkpoint, skeleton, skeleton.end_names, progress)
         names = [name for name in skeleton.end_names if name != table]
-        load_packed(
-            skeleton, weights, names, lambda shape, own: Panels(shape, own if quant == "none" else "int8", team)
-        )
-        self.table = weights.mapped(table)
-        self.vocabulary = len(self.table)
+        load_packed(skeleton, weights, names, lambda stack: Panels(rounded(stack, head_quant(quant)), team))
+        self._rows, self.whole_table = weights.table(table), partial(weights.whole_table, table)
+        self.vocabulary = skeleton.shapes[table][0]
         self.is_plain = checkpoint.config.model_type in PLAIN
         if self.is_plain:
-            self._bits = (self.table.view(torch.int16) if self.table.dtype == torch.bfloat16 else self.table).numpy()
             self._norm = self.model.get_parameter("model.norm.weight").numpy()
             self._epsilon, self._head = (
                 np.float32(checkpoint.config.rms_norm_eps),
@@ -72,10 +70,7 @@ class Ends:
         if not tokens:
             return torch.empty(0, self.width)
         if self.is_plain and min(tokens) >= 0:
-            rows = self._bits[list(tokens)]
-            return torch.from_numpy(
-                (rows.astype(np.int32) << 16).view(np.float32) if rows.dtype == np.int16 else rows.astype(np.float32)
-            )
+            return torch.from_numpy(self._rows(np.array(tokens)))
 
         def leave(index: int, hidden: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
             raise Leave(hidden)
@@ -111,5 +106,5 @@ class Ends:
     def _look_up(self, embedding: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
         """Hand the module a float32 table of just the rows in use. It may scale them, in its table's format."""
         tokens = inputs[0]
-        assign(embedding, "weight", self.table[tokens.flatten()].float())
+        assign(embedding, "weight", torch.from_numpy(self._rows(tokens.flatten().numpy())))
         return (torch.arange(tokens.numel()).view_as(tokens),)

@@ -1,7 +1,7 @@
 """Every use of transformers' private names. When an upgrade breaks something, look here first."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
@@ -18,7 +18,18 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    Chunk,
+    Concatenate,
+    MergeModulelist,
+    Split,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+ROW_MOVES = (Chunk, Concatenate, MergeModulelist, Split)
 
 
 @dataclass
@@ -29,12 +40,15 @@ class Recipe:
     converter: WeightConverter | None
     sources: dict[str, Any] = field(default_factory=dict)  # A stored name, and the pattern that it matched.
 
-    def convert(self, model: PreTrainedModel, name: str, read: Callable[[str], Tensor]) -> Tensor:
-        if self.converter is None:
-            return read(next(iter(self.sources)))
+    @property
+    def only_moves_rows(self) -> bool:
+        """Whether it just stacks, joins and splits, given that the last axis keeps its length."""
+        return self.converter is not None and all(type(step) in ROW_MOVES for step in self.converter.operations)
+
+    def convert(self, model: PreTrainedModel, name: str, given: Mapping[str, Tensor]) -> Tensor:
         converter: Any = copy.deepcopy(self.converter)
         for source, pattern in self.sources.items():
-            converter.add_tensor(self.target, source, pattern, partial(read, source))
+            converter.add_tensor(self.target, source, pattern, partial(given.get, source))
         result = converter.convert(self.target, model=model, config=model.config)[name]
         return cast(Tensor, result[0] if isinstance(result, list) else result)
 

@@ -1,46 +1,41 @@
 """Put weights into a skeleton: matrices in a form of their own, and the small rest as plain tensors."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from swarm_core.formats.quantized import Form
 from swarm_core.models.internals import gate_experts
 from swarm_core.models.skeleton import Skeleton, assign
 from swarm_core.models.weights import Source
-from swarm_core.packing.matrices import Matrices, Shape
+from swarm_core.packing.matrices import Matrices, Pack, pack_by_layout
 
 EXPERT_MATRICES = ("gate_up_proj", "down_proj")
-NewMatrices = Callable[[Shape, torch.dtype], Matrices]  # Given the checkpoint's format.
 
 
-def load_packed(skeleton: Skeleton, weights: Source, names: Iterable[str], new: NewMatrices) -> None:
-    """Modules keep their place and their attributes; those with a packed matrix get a new `forward`."""
+def load_packed(skeleton: Skeleton, weights: Source, names: Iterable[str], pack: Pack, floats_too: bool = True) -> None:
+    """Modules keep their place and their attributes; those with a packed matrix get a new `forward`.
 
-    def whole(stack: Tensor) -> Matrices:
-        matrices = new((len(stack), stack.shape[1], stack.shape[2]), stack.dtype)
-        for index, weight in enumerate(stack):
-            matrices.write(index, 0, weight)
-        return matrices
-
+    Without `floats_too`, only matrices that the checkpoint has quantized are packed.
+    """
+    packed: set[str] = set()
     for name in names:
         path, _, leaf = name.rpartition(".")
-        module = skeleton.model.get_submodule(path)
-        if leaf == "weight" and is_plain_linear(module):
-            outputs, depth = weights.shape(name)
-            matrices = new((1, outputs, depth), weights.dtype(name))
-            for first_output, rows in weights.chunks(name):
-                matrices.write(0, first_output, rows)
-            _redirect_linear(module, matrices)
-        elif leaf == "weight" and isinstance(module, Conv1D):
-            _redirect_linear(module, whole(weights.read(name).T[None]))
-        elif leaf in EXPERT_MATRICES and getattr(module, "has_gate", False):
-            if leaf == EXPERT_MATRICES[0]:
-                stacks = (weights.read(f"{path}.{matrix}") for matrix in EXPERT_MATRICES)
-                _redirect_experts(module, *(whole(stack.mT if module.is_transposed else stack) for stack in stacks))
+        module: Any = skeleton.model.get_submodule(path)
+        if leaf == "weight" and (is_plain_linear(module) or isinstance(module, Conv1D)):
+            stacks = {name: weights.stack(name, isinstance(module, Conv1D))}
+        elif leaf == EXPERT_MATRICES[0] and getattr(module, "has_gate", False):
+            stacks = {f"{path}.{one}": weights.stack(f"{path}.{one}", module.is_transposed) for one in EXPERT_MATRICES}
         else:
+            stacks = {}
+        if any(floats_too or isinstance(layout, Form) for stack in stacks.values() for layout in stack.layouts):
+            redirect = _redirect_linear if leaf == "weight" else _redirect_experts
+            redirect(module, *(pack_by_layout(stack, pack) for stack in stacks.values()))
+            packed.update(stacks)
+        elif name not in packed:
             assign(skeleton.model, name, skeleton.placed(weights.read(name)))
 
 

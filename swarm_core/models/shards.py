@@ -1,17 +1,19 @@
 """One rank's part of each layer, by the tensor-parallel plan in the model's config."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.errors import SwarmgateError
+from swarm_core.formats.stack import Stack
 from swarm_core.models.packed import is_plain_linear
 from swarm_core.models.skeleton import Skeleton
 from swarm_core.models.weights import Weights
@@ -48,7 +50,7 @@ class Shards:
     """Stands in for `Weights`."""
 
     def __init__(self, weights: Weights, skeleton: Skeleton, rank: Rank) -> None:
-        self._weights, self._skeleton, self._rank, self.dtype = weights, skeleton, rank, weights.dtype
+        self._weights, self._skeleton, self._rank = weights, skeleton, rank
         plan = skeleton.model.config.base_model_tp_plan or {}
         self._styles: dict[str, str] = {}
         for path, module in skeleton.layers.named_modules(prefix=skeleton.prefix):
@@ -61,11 +63,14 @@ class Shards:
     def read(self, name: str) -> Tensor:
         return self.cut(name, self._weights.read(name)).clone()
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self.cut(name, self._skeleton.model.get_parameter(name)).shape)
-
-    def chunks(self, name: str) -> Iterator[tuple[int, Tensor]]:
-        yield 0, self.read(name)
+    def stack(self, name: str, transposed: bool = False) -> Stack:
+        path, _, leaf = name.rpartition(".")
+        stack, style = self._weights.stack(name, transposed), self._styles.get(path)
+        if style in BY_OUTPUT:
+            return stack.with_outputs(self._rank.part(stack.outputs))
+        if (style, leaf) == (EXPERTS, "gate_up_proj"):
+            return stack.with_outputs(self.cut(name, torch.arange(stack.outputs)[None, :, None]).flatten().numpy())
+        return stack.with_inputs(np.arange(stack.depth)[self._rank.part(stack.depth)]) if style else stack
 
     def cut(self, name: str, whole: Tensor) -> Tensor:
         path, _, leaf = name.rpartition(".")

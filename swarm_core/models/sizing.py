@@ -1,15 +1,16 @@
 """How much memory a model's parts take, from its metadata alone."""
 
-import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from transformers import PreTrainedConfig
 
 from swarm_core.checkpoints.checkpoint import Checkpoint
-from swarm_core.kernels.quantizing import bytes_per_weight
-from swarm_core.models.internals import recipes
+from swarm_core.checkpoints.tensors import memory_needed
+from swarm_core.kernels.quantizing import head_quant, rounded_layout
 from swarm_core.models.skeleton import Skeleton, context_length
+from swarm_core.models.weights import Parameters
 from swarm_core.settings import Quant
 
 RUNTIME_BYTES = 700 << 20  # Python, torch, the daemon, and a pass's working memory.
@@ -21,27 +22,26 @@ TOKENIZER_BYTES = 1024  # For each word of the vocabulary.
 class Sizes:
     block_tensors: list[list[str]]  # Stored names.
     block_bytes: list[int]  # As downloaded.
+    block_memory: list[int]  # As packed.
     ends_download: int
     ends_memory: int
     context: int
     block_cache: int  # Bytes for one token in one block.
     output_cache: int  # Bytes for one token's kept output.
-    kept_share: float = 1  # Of a block's bytes, once it is quantized or widened.
 
     def token_bytes(self, blocks: int) -> int:
         return blocks * self.block_cache + self.output_cache
 
     def weight_bytes(self, blocks: int) -> int:
-        return math.ceil(self.download_bytes(blocks) * self.kept_share)
+        return _heaviest(self.block_memory, blocks)
 
     def download_bytes(self, blocks: int) -> int:
-        """Of the heaviest span of this length, since a server may move to any."""
-        return max(sum(self.block_bytes[at : at + blocks]) for at in range(len(self.block_bytes) - blocks + 1))
+        return _heaviest(self.block_bytes, blocks)
 
     def useful_cache(self, blocks: int) -> int:
         return min(self.context, USEFUL_TOKENS) * self.token_bytes(blocks)
 
-    def blocks_that_fit(self, memory: int, cache: int | None = None, disk: float = math.inf) -> int:
+    def blocks_that_fit(self, memory: int, cache: int | None = None, disk: float = float("inf")) -> int:
         """Beside `cache` bytes, or else a useful cache."""
         return sum(
             self.weight_bytes(blocks) + (cache or self.useful_cache(blocks)) <= memory - RUNTIME_BYTES
@@ -53,10 +53,13 @@ class Sizes:
         return memory - RUNTIME_BYTES - self.weight_bytes(blocks)
 
 
+def _heaviest(sizes: list[int], blocks: int) -> int:
+    """Return the size of the heaviest span of this length, since a server may move to any."""
+    return max(sum(sizes[at : at + blocks]) for at in range(len(sizes) - blocks + 1))
+
+
 def ends_memory(checkpoint: Checkpoint, quant: Quant) -> int:
-    """The head and the tokenizer. The embeddings stay on disk."""
-    config, width = checkpoint.config, checkpoint.dtype.itemsize if quant == "none" else bytes_per_weight("int8")
-    return int(config.vocab_size * (config.hidden_size * width + TOKENIZER_BYTES))
+    return measure_sizes(checkpoint, quant=quant).ends_memory
 
 
 def cached_per_token(config: PreTrainedConfig) -> int:
@@ -72,25 +75,25 @@ def cached_per_token(config: PreTrainedConfig) -> int:
 
 def measure_sizes(checkpoint: Checkpoint, arithmetic: torch.dtype = torch.float32, quant: Quant = "none") -> Sizes:
     config, skeleton = checkpoint.config, Skeleton(checkpoint.config)
-    known = recipes(skeleton.model, checkpoint.tensors)
+    parameters = Parameters(checkpoint, skeleton)
 
-    def sources(names: list[str]) -> list[str]:
-        return sorted({source for name in names if name in known for source in known[name].sources})
+    def download(stored: list[str]) -> int:
+        return sum(extent.size for extent in checkpoint.extents(stored))
 
-    def total(stored: list[str]) -> int:
-        return sum(checkpoint.tensors[name].extent.size for name in stored)
+    def memory(stored: list[str], quant: Quant) -> int:
+        kept_as = partial(rounded_layout, quant=quant)
+        return round(sum(memory_needed(checkpoint.tensors[name], kept_as) for name in stored))
 
-    blocks = [sources(skeleton.names_in(range(block, block + 1))) for block in range(checkpoint.block_count)]
-    stored = [name for names in blocks for name in names]
-    weights = sum(math.prod(checkpoint.tensors[name].shape) for name in stored)
-    width = checkpoint.dtype.itemsize if quant == "none" else bytes_per_weight(quant)
+    blocks = [parameters.sources(skeleton.names_in(range(block, block + 1))) for block in range(checkpoint.block_count)]
+    # The embeddings stay on disk, but a head that is tied to them is packed.
+    beside_table = parameters.sources(name for name in skeleton.end_names if name != skeleton.table_name)
     return Sizes(
         block_tensors=blocks,
-        block_bytes=[total(names) for names in blocks],
-        ends_download=total(sources(skeleton.end_names)),
-        ends_memory=ends_memory(checkpoint, quant),
+        block_bytes=[download(names) for names in blocks],
+        block_memory=[memory(names, quant) for names in blocks],
+        ends_download=download(parameters.sources(skeleton.end_names)),
+        ends_memory=memory(beside_table, head_quant(quant)) + config.vocab_size * TOKENIZER_BYTES,
         context=context_length(config),
         block_cache=cached_per_token(config) * arithmetic.itemsize,
         output_cache=config.hidden_size * 4,
-        kept_share=weights * width / max(1, total(stored)),
     )

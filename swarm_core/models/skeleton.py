@@ -102,6 +102,12 @@ class Skeleton:
         self._wrapped = False
         self._wrapped = not self._passes_through()
 
+    @property
+    def table_name(self) -> str:
+        """The name of the embeddings' weight."""
+        embedding = self.model.get_input_embeddings()
+        return next(f"{name}.weight" for name, module in self.model.named_modules() if module is embedding)
+
     def names_in(self, blocks: range) -> list[str]:
         prefixes = tuple(f"{self.prefix}.{block}." for block in blocks)
         return [name for name in self.shapes if name.startswith(prefixes)]

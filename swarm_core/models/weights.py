@@ -1,97 +1,76 @@
 """Some of a model's parameters, fetched from its checkpoint and read under the model's own names."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from swarm_core.checkpoints import tensors
 from swarm_core.checkpoints.checkpoint import Checkpoint
-from swarm_core.errors import SwarmgateError
-from swarm_core.formats import fp8
-from swarm_core.kernels.matmul import padded
-from swarm_core.models.internals import recipes
+from swarm_core.checkpoints.tensors import Computed, Listed, Moved, Stored
+from swarm_core.errors import SwarmgateError, first_line
+from swarm_core.formats.format import PLAIN, to_torch
+from swarm_core.formats.quantized import Array, Rows, widen
+from swarm_core.formats.stack import Stack
+from swarm_core.models.internals import Recipe, recipes
 from swarm_core.models.skeleton import Skeleton
 from swarm_core.progress import Progress
 
-CHUNK_ELEMENTS = 1 << 20
-
 
 class Source(Protocol):
-    def shape(self, name: str) -> tuple[int, ...]: ...
-
-    def dtype(self, name: str) -> torch.dtype: ...
-
-    def read(self, name: str) -> Tensor: ...
-
-    def chunks(self, name: str) -> Iterator[tuple[int, Tensor]]: ...
-
-
-class Weights:
-    def __init__(self, checkpoint: Checkpoint, skeleton: Skeleton, names: Iterable[str], progress: Progress) -> None:
-        self._checkpoint, self._skeleton, self._progress = checkpoint, skeleton, progress
-        known = recipes(skeleton.model, checkpoint.tensors)
-        self._recipes = {}
-        for name in names:
-            recipe = next((known[other] for other in [name, *skeleton.tied.get(name, [])] if other in known), None)
-            if recipe is None:
-                raise SwarmgateError(f"{checkpoint.name} lacks the tensor {name}. Use a complete checkpoint.")
-            self._recipes[name] = recipe
-            self.dtype(name)  # Refuses a format that we can't read, before any download.
-            if stored := self._unconverted(name):
-                self._check_shape(name, checkpoint.tensors[stored].shape)
-        checkpoint.fetch({source for recipe in self._recipes.values() for source in recipe.sources}, progress)
-        self._done, self._total = 0, sum(self._size(name) for name in self._recipes)
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self._skeleton.shapes[name]
-
-    def dtype(self, name: str) -> torch.dtype:
-        return self._checkpoint.dtype_of(next(iter(self._recipes[name].sources)))
-
     def read(self, name: str) -> Tensor:
-        tensor = self._recipes[name].convert(self._skeleton.model, name, self._checkpoint.read)
-        self._check_shape(name, tuple(tensor.shape))
-        self._advance(tensor.nbytes)
-        return tensor
+        """Return a parameter whole, as floats."""
 
-    def mapped(self, name: str) -> Tensor:
-        """The tensor where it lies on disk, for a table of which few rows are ever read."""
-        stored = self._unconverted(name)
-        if stored is None or self._checkpoint.tensors[stored].format == fp8.FORMAT:
-            return self.read(name)
-        extent = self._checkpoint.tensors[stored].extent
-        path, offset = self._checkpoint.files.locate(extent)
-        data = np.memmap(path, np.uint8, "c", offset, (extent.size,))
-        self._advance(extent.size)
-        return torch.from_numpy(data).view(self.dtype(name)).view(self._skeleton.shapes[name])
+    def stack(self, name: str, transposed: bool = False) -> Stack:
+        """Return a matrix, or each expert's, unread. `transposed` is for a parameter whose inputs come first."""
 
-    def chunks(self, name: str) -> Iterator[tuple[int, Tensor]]:
-        """A matrix, some rows at a time and each with its first row's number, so that it is never in memory twice."""
-        stored = self._unconverted(name)
-        if stored is None:
-            yield 0, self.read(name)
-            return
-        rows, depth = self._skeleton.shapes[name]
-        step = padded(max(1, CHUNK_ELEMENTS // depth))
-        for row in range(0, rows, step):
-            chunk = self._checkpoint.read(stored, range(row, min(row + step, rows)))
-            self._advance(chunk.nbytes)
-            yield row, chunk
 
-    def _unconverted(self, name: str) -> str | None:
-        """The stored tensor that is this parameter as it stands, if there is one."""
-        recipe = self._recipes[name]
-        return next(iter(recipe.sources)) if recipe.converter is None else None
+class Parameters:
+    """Which of a checkpoint's tensors make each of a model's parameters. It reads nothing but headers."""
 
-    def _size(self, name: str) -> int:
-        return math.prod(self._skeleton.shapes[name]) * self.dtype(name).itemsize
+    def __init__(self, checkpoint: Checkpoint, skeleton: Skeleton) -> None:
+        self._checkpoint, self._skeleton = checkpoint, skeleton
+        self._recipes = recipes(skeleton.model, checkpoint.tensors)
 
-    def _advance(self, size: int) -> None:
-        self._done += size
-        self._progress("loading", self._done, self._total)
+    def sources(self, names: Iterable[str]) -> list[str]:
+        """Return the names in the checkpoint of what these parameters are made from, as far as it has them."""
+        return sorted({source for name in names if (recipe := self._recipe(name)) for source in recipe.sources})
+
+    def listed(self, name: str) -> Listed:
+        """Refuses a parameter that is absent, unreadable or of the wrong shape."""
+        checkpoint, shape = self._checkpoint, self._skeleton.shapes[name]
+        recipe = self._recipe(name)
+        if recipe is None:
+            raise SwarmgateError(f"{checkpoint.name} lacks the tensor {name}. Use a complete checkpoint.")
+        for source in recipe.sources:
+            checkpoint.check_readable(source)
+        sources = tuple(checkpoint.tensors[source] for source in recipe.sources)
+        if recipe.converter is None:
+            self._check_shape(name, sources[0].shape)
+            return sources[0]
+
+        def convert(*given: Tensor) -> Tensor:
+            try:
+                result = recipe.convert(self._skeleton.model, name, dict(zip(recipe.sources, given, strict=True)))
+            except RuntimeError as error:
+                raise SwarmgateError(
+                    f"The parts of {name} of {checkpoint.name} don't fit: {first_line(error)}."
+                ) from error
+            self._check_shape(name, (*result.shape[:-1], shape[-1]) if only_moves else tuple(result.shape))
+            return result
+
+        is_matrix = all(len(source.shape) > 1 and source.shape[-1] == shape[-1] for source in sources)
+        only_moves = is_matrix and recipe.only_moves_rows
+        if only_moves:
+            return Moved(shape, sources, convert)
+        return Computed(shape, sources, convert, tensors.common_type(sources))
+
+    def _recipe(self, name: str) -> Recipe | None:
+        known = (other for other in [name, *self._skeleton.tied.get(name, [])] if other in self._recipes)
+        return self._recipes.get(next(known, name))
 
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
         if shape != self._skeleton.shapes[name]:
@@ -99,3 +78,49 @@ class Weights:
                 f"{name} of {self._checkpoint.name} has the shape {shape}, but config.json implies "
                 f"{self._skeleton.shapes[name]}. Use the config that came with these weights."
             )
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, skeleton: Skeleton, names: Iterable[str], progress: Progress) -> None:
+        """Refuses what it can't read before any download."""
+        self._files, self._progress = checkpoint.files, progress
+        parameters = Parameters(checkpoint, skeleton)
+        self._listed = {name: parameters.listed(name) for name in names}
+        checkpoint.fetch(parameters.sources(self._listed), progress)
+        self._sizes = {name: tensors.memory_needed(tensor) for name, tensor in self._listed.items()}
+        self._done, self._total = 0.0, round(sum(self._sizes.values()))
+
+    def read(self, name: str) -> Tensor:
+        self._advance(self._sizes[name])
+        return tensors.read(self._listed[name], self._files)
+
+    def stack(self, name: str, transposed: bool = False) -> Stack:
+        tensor = tensors.transposed(self._listed[name]) if transposed else self._listed[name]
+        stack = tensors.as_stack(tensor, self._files)
+
+        def count(rows: Rows) -> Rows:
+            self._advance(self._sizes[name] * len(rows) / stack.order.size)
+            return rows
+
+        return replace(stack, sources=tuple(source.then(count, source.layout) for source in stack.sources))
+
+    def table(self, name: str) -> Callable[[Array], Array]:
+        """Return a function that gives rows in float32. Few are ever read, so they stay on disk where they can."""
+        tensor = self._listed[name]
+        if not isinstance(tensor, Stored):
+            whole = self.read(name).float().numpy()
+            return lambda rows: whole[rows]
+        self._advance(self._sizes[name])
+        read = tensor.reader(self._files)
+        return lambda rows: widen(read(rows)) if len(rows) else np.empty((0, tensor.shape[-1]), np.float32)
+
+    def whole_table(self, name: str) -> Tensor:
+        """Return a table of floats where it lies on disk. A quantized one has to be widened."""
+        tensor = self._listed[name]
+        if isinstance(tensor, Stored) and tensor.format in PLAIN.values():
+            return to_torch(tensor.parts["weight"].mapped(self._files)).view(tensor.shape)
+        return tensors.read(tensor, self._files)
+
+    def _advance(self, size: float) -> None:
+        self._done += size
+        self._progress("loading", min(math.ceil(self._done), self._total), self._total)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from swarm_core.errors import first_line
-from swarm_core.packing.matrices import Shape
+from swarm_core.formats.quantized import widen
+from swarm_core.formats.stack import Stack
 
 log = logging.getLogger(__name__)
 
@@ -19,15 +20,17 @@ GROUP = 64  # With a float32 scale each, that is 4.5 bits a weight, as in our ow
 class NormalFloats:
     """The depth must be a multiple of GROUP."""
 
-    def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
-        count, outputs, depth = shape
+    def __init__(self, stack: Stack, device: torch.device, dtype: torch.dtype) -> None:
+        count, outputs, depth = stack.count, stack.outputs, stack.depth
         self._library = library = importlib.import_module("bitsandbytes")
         self._codes = torch.empty(count, outputs, depth // 2, dtype=torch.uint8, device=device)
         self._scales = torch.empty(count, outputs, depth // GROUP, device=device)
         form = {"shape": torch.Size([outputs, depth]), "blocksize": GROUP, "quant_type": "nf4", "dtype": dtype}
         self._states = [library.functional.QuantState(scales.flatten(), **form) for scales in self._scales]
+        for index, first_output, rows in stack.chunks():
+            self._write(index, first_output, torch.from_numpy(widen(rows)))
 
-    def write(self, index: int, first_output: int, rows: Tensor) -> None:
+    def _write(self, index: int, first_output: int, rows: Tensor) -> None:
         on_device = rows.to(self._codes.device).contiguous()
         codes, state = self._library.functional.quantize_4bit(on_device, blocksize=GROUP, quant_type="nf4")
         place = (index, slice(first_output, first_output + len(rows)))
@@ -45,8 +48,7 @@ def works_on(device: torch.device, dtype: torch.dtype) -> bool:
         return False
     try:
         weight = torch.randn(4 * GROUP, 2 * GROUP, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-        matrices = NormalFloats((1, len(weight), 2 * GROUP), device, dtype)
-        matrices.write(0, 0, weight)
+        matrices = NormalFloats(Stack.of(weight.cpu()), device, dtype)
         for x in (weight[:1], weight):  # Few rows and many take different kernels.
             if not (matrices.apply(x, None) - x @ weight.T).float().norm() < 0.2 * (x @ weight.T).float().norm():
                 raise ValueError("its products are wrong")

@@ -2,7 +2,8 @@
 
 import asyncio
 
-from swarm_core.checkpoints.checkpoint import Checkpoint, as_folder, open_checkpoint
+from swarm_core.checkpoints.checkpoint import Checkpoint
+from swarm_core.checkpoints.opening import as_folder, open_checkpoint
 from swarm_core.errors import SwarmgateError
 from swarm_core.protocol.messages import Servers
 from swarm_core.tasks import within

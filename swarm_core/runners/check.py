@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.checkpoints.files import FolderFiles
+from swarm_core.checkpoints.safetensors import SafetensorsCheckpoint
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.models.ends import Ends
 from swarm_core.models.skeleton import context_length
@@ -68,7 +69,7 @@ def _as_refusal(checkpoint: Checkpoint) -> Iterator[None]:
 def _saved(model: PreTrainedModel, stored_as: torch.dtype, folder: Path) -> Checkpoint:
     torch.nn.Module.to(model, stored_as)
     model.save_pretrained(folder)
-    return Checkpoint(FolderFiles(folder))
+    return SafetensorsCheckpoint(FolderFiles(folder))
 
 
 def _compare(found: Tensor, wanted: Tensor, otherwise: str) -> None:

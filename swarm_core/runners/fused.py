@@ -11,11 +11,13 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from swarm_core.checkpoints.checkpoint import Checkpoint
+from swarm_core.formats.format import TORCH_TYPES
+from swarm_core.formats.quantized import widen
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.kernels.compiling import Array, compile_lock
 from swarm_core.kernels.llama import PHASES_PER_LAYER, Cache, Layers, Rows, Scratch, run_layers
-from swarm_core.kernels.matmul import Format, empty_panels, pack_rows, padded
-from swarm_core.kernels.quantizing import GROUP
+from swarm_core.kernels.matmul import empty_panels, pack_rows, padded
+from swarm_core.kernels.quantizing import rounded
 from swarm_core.kernels.tile import PANEL
 from swarm_core.models.skeleton import Skeleton, context_length, sliding_window
 from swarm_core.models.weights import Weights
@@ -23,6 +25,7 @@ from swarm_core.progress import Progress, unreported
 from swarm_core.runners.interface import Hardware, PageStore, Segment
 from swarm_core.settings import Quant
 
+GROUP = 32
 RUN_ROWS = 24  # Query rows that attend together: enough to reuse each key, few enough for their scores to stay cached.
 QKV = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]
 MATRICES = [QKV, ["self_attn.o_proj"], ["mlp.gate_proj", "mlp.up_proj"], ["mlp.down_proj"]]
@@ -120,8 +123,8 @@ class _Loader:
         self._prefixes = [f"{skeleton.prefix}.{block}." for block in span]
         self._weights = Weights(checkpoint, skeleton, skeleton.names_in(span), progress)
         names = [f"{prefix}{part}.weight" for prefix in self._prefixes for parts in MATRICES for part in parts]
-        widest = reduce(torch.promote_types, map(self._weights.dtype, names))
-        self._format: Format = widest if quant == "none" else quant
+        self._quant, layouts = quant, {rounded(self._weights.stack(name), quant).layout for name in names}
+        self._format = reduce(torch.promote_types, (TORCH_TYPES.get(layout, torch.float32) for layout in layouts))
 
     def layers(self) -> Layers:
         config = self._config
@@ -160,8 +163,8 @@ class _Loader:
         stack = empty_panels(len(self._span), end, self._shape(parts[0])[1], self._format)
         for prefix, panels in zip(self._prefixes, stack, strict=True):
             for part, start in zip(parts, starts, strict=True):
-                for row, chunk in self._weights.chunks(f"{prefix}{part}.weight"):
-                    pack_rows(panels, start + row, chunk)
+                for _, row, chunk in rounded(self._weights.stack(f"{prefix}{part}.weight"), self._quant).chunks():
+                    pack_rows(panels, start + row, torch.from_numpy(widen(chunk)))
         return stack
 
     def _vectors(self, name: str, pad: bool = False) -> Array:

@@ -8,13 +8,17 @@ import torch
 from torch import Tensor
 
 from swarm_core.checkpoints.checkpoint import Checkpoint
+from swarm_core.formats.stack import Stack
+from swarm_core.kernels.quantizing import rounded
 from swarm_core.models.adapters import Adapter
 from swarm_core.models.packed import load_packed
 from swarm_core.models.shards import Shards
-from swarm_core.models.skeleton import Leave, Skeleton, assign
+from swarm_core.models.skeleton import Leave, Skeleton
 from swarm_core.models.weights import Weights
 from swarm_core.packing import nf4
-from swarm_core.packing.matrices import Codes, Matrices, Panels, Shape
+from swarm_core.packing.codes import pack_for_torch
+from swarm_core.packing.matrices import Matrices
+from swarm_core.packing.panels import Panels
 from swarm_core.progress import Progress
 from swarm_core.runners.interface import Hardware
 from swarm_core.runners.lora import Lora
@@ -44,11 +48,8 @@ class Layers:
         names = skeleton.names_in(span)
         weights = Weights(checkpoint, skeleton, names, progress)
         shards = Shards(weights, skeleton, hardware.rank) if hardware.rank.count > 1 else None
-        if hardware.has_our_kernels or hardware.quant != "none":
-            load_packed(skeleton, shards or weights, names, partial(_new_matrices, hardware))
-        else:
-            for name in names:
-                assign(skeleton.model, name, skeleton.placed((shards or weights).read(name)))
+        floats_too = hardware.has_our_kernels or hardware.quant != "none"
+        load_packed(skeleton, shards or weights, names, partial(_pack, hardware), floats_too)
         self.lora = Lora(skeleton, names, adapters, shards)
         if shards:
             shards.connect()
@@ -69,9 +70,10 @@ class Layers:
         return self._skeleton.run(self._skeleton.base, torch.zeros_like(positions), positions, visit, **options)
 
 
-def _new_matrices(hardware: Hardware, shape: Shape, stored_as: torch.dtype) -> Matrices:
+def _pack(hardware: Hardware, stack: Stack) -> Matrices:
+    kept = rounded(stack, hardware.quant)
     if hardware.has_our_kernels:
-        return Panels(shape, stored_as if hardware.quant == "none" else hardware.quant, hardware.team)
-    if precision(hardware) == "nf4" and shape[2] % nf4.GROUP == 0:
-        return nf4.NormalFloats(shape, hardware.device, hardware.dtype)
-    return Codes(shape, hardware.quant, hardware.device, hardware.dtype)
+        return Panels(kept, hardware.team)
+    if precision(hardware) == "nf4" and kept.layout != stack.layout and stack.depth % nf4.GROUP == 0:
+        return nf4.NormalFloats(stack, hardware.device, hardware.dtype)
+    return pack_for_torch(kept, hardware.device, hardware.dtype)

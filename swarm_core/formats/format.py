@@ -1,0 +1,47 @@
+"""What a weight format is, and the formats that are plain floats."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swarm_core.formats.quantized import BFLOAT16, FLOAT16, FLOAT32, Array, Layout, Rows
+
+Parts = Mapping[str, Array]  # A tensor's codes, scales and so on, mapped from its files in their stored shapes.
+TORCH_TYPES = {BFLOAT16: torch.bfloat16, FLOAT16: torch.float16, FLOAT32: torch.float32}
+
+
+class Format(NamedTuple):
+    """`decode` returns the rows with these numbers, counting through all axes but the last, and reads no others."""
+
+    name: str
+    layout: Layout  # Of what `decode` returns.
+    decode: Callable[[Parts, Array], Rows]
+
+
+def as_rows(part: Array) -> Array:
+    """View all axes but the last as one."""
+    return part.reshape(-1, part.shape[-1] if part.ndim else 1)
+
+
+def _decode_plain(parts: Parts, rows: Array) -> Rows:
+    return as_rows(parts["weight"]).take(rows, 0)
+
+
+PLAIN = {
+    name: Format(name, dtype, _decode_plain) for name, dtype in (("BF16", BFLOAT16), ("F16", FLOAT16), ("F32", FLOAT32))
+}
+
+
+def to_torch(floats: Array) -> Tensor:
+    if floats.dtype == BFLOAT16:  # torch doesn't know numpy's.
+        return torch.from_numpy(floats.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(floats)
+
+
+def from_torch(floats: Tensor) -> Array:
+    if floats.dtype == torch.bfloat16:
+        return floats.view(torch.int16).numpy().view(BFLOAT16)
+    return floats.numpy()

@@ -1,0 +1,163 @@
+"""The types of a GGUF file's tensors. A quantized row is a series of records, each with one block's scales and codes.
+
+A tensor has one part, "weight", whose last axis is a row's bytes.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from swarm_core.formats.format import PLAIN, Format, Parts, as_rows
+from swarm_core.formats.quantized import BFLOAT16, E2M1_DOUBLED, Array, Form, Quantized
+
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+Unpacked = dict[str, Array]  # Fields of `Quantized`, each [rows, blocks, ...].
+
+FORMATS: dict[str, Format] = dict(PLAIN)  # By the type's name.
+
+
+def _ggml_type(form: Form, **record: str) -> Callable[[Callable[[Array], Unpacked]], None]:
+    """Add a type to FORMATS, given its record's fields and a function that unpacks an array of those records."""
+
+    def add(unpack: Callable[[Array], Unpacked]) -> None:
+        FORMATS[form.name] = Format(form.name, form, partial(_decode, form, np.dtype(list(record.items())), unpack))
+
+    return add
+
+
+def _decode(
+    form: Form, record: np.dtype[Any], unpack: Callable[[Array], Unpacked], parts: Parts, rows: Array
+) -> Quantized:
+    records = as_rows(parts["weight"]).take(rows, 0).view(record)
+    found = {name: array.reshape(len(rows), -1) for name, array in unpack(records).items()}
+    floats = {name: found.pop(name).astype(np.float32) for name in ("scales", "offsets") if name in found}
+    return Quantized(form, **found, **floats)
+
+
+def _fields(packed: Array, bits: int, run: int) -> Array:
+    """Split bytes into small numbers. Each run of bytes gives all its lowest fields first, then the next, and so on."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    fields = packed.reshape(*packed.shape[:-1], -1, 1, run) >> shifts & (1 << bits) - 1
+    return fields.reshape(*packed.shape[:-1], -1)
+
+
+def _five_bits(records: Array) -> Array:
+    return _fields(records["low"], 4, 16) | np.unpackbits(records["high"], -1, bitorder="little") << 4
+
+
+def _less_32(six_bits: Array) -> Array:
+    return six_bits.view(np.int8) - 32
+
+
+def _with_minimums(records: Array, codes: Array) -> Unpacked:
+    """Twelve bytes hold eight scales and eight minimums of six bits. The last four of each are split in two."""
+    whole, low = records["groups"][..., :8], records["groups"][..., 8:]
+    split = _fields(low, 4, 4) | whole >> 6 << 4
+    return {
+        "codes": codes,
+        "scales": records["scale"],
+        "offsets": -records["minimum"],
+        "group_scales": np.concatenate([whole[..., :4] & 63, split[..., :4]], -1).view(np.int8),
+        "group_offsets": np.concatenate([whole[..., 4:] & 63, split[..., 4:]], -1),
+    }
+
+
+def _k_form(name: str, bits: int, **switches: Any) -> Form:
+    return Form(name, bits, block=256, **{"group_scales": "int8"} | switches)
+
+
+WITH_MINIMUMS = {"has_offsets": True, "has_group_offsets": True}
+
+
+@_ggml_type(Form("Q8_0", 8, zero=128), scale="<f2", codes="32u1")
+def _q8_0(records: Array) -> Unpacked:
+    return {"codes": records["codes"] ^ 128, "scales": records["scale"]}
+
+
+@_ggml_type(Form("Q4_0", 4, zero=8), scale="<f2", codes="16u1")
+def _q4_0(records: Array) -> Unpacked:
+    return {"codes": _fields(records["codes"], 4, 16), "scales": records["scale"]}
+
+
+@_ggml_type(Form("Q4_1", 4, has_offsets=True), scale="<f2", offset="<f2", codes="16u1")
+def _q4_1(records: Array) -> Unpacked:
+    return {"codes": _fields(records["codes"], 4, 16), "scales": records["scale"], "offsets": records["offset"]}
+
+
+@_ggml_type(Form("Q5_0", 5, zero=16), scale="<f2", high="4u1", low="16u1")
+def _q5_0(records: Array) -> Unpacked:
+    return {"codes": _five_bits(records), "scales": records["scale"]}
+
+
+@_ggml_type(Form("Q5_1", 5, has_offsets=True), scale="<f2", offset="<f2", high="4u1", low="16u1")
+def _q5_1(records: Array) -> Unpacked:
+    return {"codes": _five_bits(records), "scales": records["scale"], "offsets": records["offset"]}
+
+
+@_ggml_type(
+    _k_form("Q2_K", 2, group=16, group_scales="uint4", **WITH_MINIMUMS),
+    groups="16u1",
+    codes="64u1",
+    scale="<f2",
+    minimum="<f2",
+)
+def _q2_k(records: Array) -> Unpacked:
+    return {
+        "codes": _fields(records["codes"], 2, 32),
+        "scales": records["scale"],
+        "offsets": -records["minimum"],
+        "group_scales": (records["groups"] & 15).view(np.int8),
+        "group_offsets": records["groups"] >> 4,
+    }
+
+
+@_ggml_type(_k_form("Q3_K", 3, zero=4, group=16), high="32u1", low="64u1", groups="12u1", scale="<f2")
+def _q3_k(records: Array) -> Unpacked:
+    groups = records["groups"]
+    return {
+        "codes": _fields(records["low"], 2, 32) | _fields(records["high"], 1, 32) << 2,
+        "scales": records["scale"],
+        "group_scales": _less_32(_fields(groups[..., :8], 4, 8) | _fields(groups[..., 8:], 2, 4) << 4),
+    }
+
+
+@_ggml_type(_k_form("Q4_K", 4, **WITH_MINIMUMS), scale="<f2", minimum="<f2", groups="12u1", codes="128u1")
+def _q4_k(records: Array) -> Unpacked:
+    return _with_minimums(records, _fields(records["codes"], 4, 32))
+
+
+@_ggml_type(_k_form("Q5_K", 5, **WITH_MINIMUMS), scale="<f2", minimum="<f2", groups="12u1", high="32u1", low="128u1")
+def _q5_k(records: Array) -> Unpacked:
+    return _with_minimums(records, _fields(records["low"], 4, 32) | _fields(records["high"], 1, 32) << 4)
+
+
+@_ggml_type(_k_form("Q6_K", 6, zero=32, group=16), low="128u1", high="64u1", groups="16i1", scale="<f2")
+def _q6_k(records: Array) -> Unpacked:
+    codes = _fields(records["low"], 4, 64) | _fields(records["high"], 2, 32) << 4
+    return {"codes": codes, "scales": records["scale"], "group_scales": records["groups"]}
+
+
+@_ggml_type(Form("IQ4_NL", 4, table=IQ4_LEVELS), scale="<f2", codes="16u1")
+def _iq4_nl(records: Array) -> Unpacked:
+    return {"codes": _fields(records["codes"], 4, 16), "scales": records["scale"]}
+
+
+@_ggml_type(_k_form("IQ4_XS", 4, table=IQ4_LEVELS), scale="<f2", high="2u1", low="4u1", codes="128u1")
+def _iq4_xs(records: Array) -> Unpacked:
+    groups = _less_32(_fields(records["low"], 4, 1) | _fields(records["high"], 2, 1) << 4)
+    return {"codes": _fields(records["codes"], 4, 16), "scales": records["scale"], "group_scales": groups}
+
+
+MXFP4 = Form("MXFP4", 4, table=E2M1_DOUBLED, scale_type=BFLOAT16)
+
+
+def mxfp4_scales(exponents: Array) -> Array:
+    """Return the powers of two that these bytes stand for, halved for the doubled table."""
+    return np.ldexp(np.float32(1), exponents.astype(np.int32) - 128)
+
+
+@_ggml_type(MXFP4, exponent="u1", codes="16u1")
+def _mxfp4(records: Array) -> Unpacked:
+    return {"codes": _fields(records["codes"], 4, 16), "scales": mxfp4_scales(records["exponent"])}
