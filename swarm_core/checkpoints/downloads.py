@@ -8,10 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+from swarm_core.checkpoints.files import HEADER_PIECE_BYTES
 from swarm_core.errors import SwarmgateError
 from swarm_core.home import home_folder
 
 ABANDONED_S = 600
+LISTING = "files.json"  # The names and sizes of one commit's files.
 
 
 def make_room(needed: Collection[Path], incoming: int, limit: int) -> None:
@@ -35,9 +37,7 @@ def make_room(needed: Collection[Path], incoming: int, limit: int) -> None:
                 stored.append((status.st_mtime, status.st_size, path))
     excess = sum(size for _, size, _ in stored) + incoming - limit
     # Headers and samples go last: they are small, and an offline start needs them.
-    for _, size, path in sorted(
-        stored, key=lambda entry: (entry[2].name.startswith(("0-", "8-")) or entry[1] <= 1024, entry)
-    ):
+    for _, size, path in sorted(stored, key=lambda entry: (_describes_a_model(entry[2].name, entry[1]), entry)):
         if excess > 0 and path not in keep and path.suffix != ".part":
             path.unlink(missing_ok=True)
             excess -= size
@@ -45,6 +45,13 @@ def make_room(needed: Collection[Path], incoming: int, limit: int) -> None:
         raise SwarmgateError(
             f"{folder} has no room for {incoming / 2**30:.2f} GiB. Free some, or point SWARMGATE_HOME elsewhere."
         )
+
+
+def _describes_a_model(name: str, size: int) -> bool:
+    """Return whether a stored file is a listing, a sample, or part of a header. A range is named START-STOP."""
+    start = name.partition("-")[0]
+    is_piece = start.isdecimal() and int(start) % HEADER_PIECE_BYTES == 0 and size <= HEADER_PIECE_BYTES
+    return name == LISTING or size <= 1024 or start in ("0", "8") or is_piece
 
 
 @contextmanager

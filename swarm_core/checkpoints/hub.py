@@ -3,11 +3,14 @@
 Each range is kept as a file of its own under SWARMGATE_HOME, and gets its name only once it is whole.
 """
 
+import json
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import httpx2
@@ -15,8 +18,8 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status, validate_repo_id
 
-from swarm_core.checkpoints.downloads import make_room, whole_or_absent
-from swarm_core.checkpoints.files import Extent
+from swarm_core.checkpoints.downloads import LISTING, make_room, whole_or_absent
+from swarm_core.checkpoints.files import Extent, is_inside, read_json
 from swarm_core.errors import SwarmgateError, first_line
 from swarm_core.home import home_folder
 from swarm_core.progress import Progress
@@ -38,38 +41,48 @@ DOCUMENTS = [
 ]
 CONNECTIONS = 4
 REQUEST_BYTES = 256 << 20  # Neighbouring ranges share a request up to this size, since the hub limits requests.
+GAP_BYTES = 1024  # A request also takes in a gap of up to this size, such as the padding between a GGUF's tensors.
+MAX_FILES = 20_000
 ATTEMPTS = 4
 SILENCE_S = 60
 
 
 class HubFiles:
-    def __init__(self, name: str, revision: str | None, disk_limit: int | None = None) -> None:
-        self.name, self._disk_limit = name, disk_limit or DEFAULT_DISK_LIMIT
-        with _explained(name):
-            validate_repo_id(name)
-            self._commit = hub.resolve_revision(name, revision=revision).resolved
+    def __init__(self, repo: str, revision: str | None, disk_limit: int | None = None) -> None:
+        self.name, self._repo, self._disk_limit = repo, repo, disk_limit or DEFAULT_DISK_LIMIT
+        with _explained(repo):
+            validate_repo_id(repo)
+            self._commit = hub.resolve_revision(repo, revision=revision).resolved
         self.commit: str | None = self._commit
-        self._store = home_folder("models", name.replace("/", "--"), self._commit)
+        self._store = home_folder("models", repo.replace("/", "--"), self._commit)
 
     def document(self, name: str) -> Path | None:
-        cached = hub.try_to_load_from_cache(self.name, name, revision=self._commit)
+        cached = hub.try_to_load_from_cache(self._repo, name, revision=self._commit)
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
-        with _explained(self.name), _unless_absent(), disable_progress_bars():
-            return Path(hub.hf_hub_download(self.name, name, revision=self._commit))
+        with _explained(self._repo), _unless_absent(), disable_progress_bars():
+            return Path(hub.hf_hub_download(self._repo, name, revision=self._commit))
         return None
 
     def tokenizer_folder(self) -> Path:
-        with _explained(self.name), disable_progress_bars():
-            return Path(hub.snapshot_download(self.name, revision=self._commit, allow_patterns=DOCUMENTS))
+        with _explained(self._repo), disable_progress_bars():
+            return Path(hub.snapshot_download(self._repo, revision=self._commit, allow_patterns=DOCUMENTS))
 
     def has_weights(self, name: str) -> bool:
         if self._whole_file(name) or (self._store / name).is_dir():
             return True
         # A sharded model can still start offline, from what is on disk.
-        with _explained(self.name), _unless_absent(), suppress(errors.OfflineModeIsEnabled, httpx2.TransportError):
-            return hub.file_exists(self.name, name, revision=self._commit)
+        with _explained(self._repo), _unless_absent(), suppress(errors.OfflineModeIsEnabled, httpx2.TransportError):
+            return hub.file_exists(self._repo, name, revision=self._commit)
         return False
+
+    def names(self) -> list[str]:
+        return list(self._sizes)
+
+    def size(self, name: str) -> int:
+        if name not in self._sizes:
+            raise SwarmgateError(f"{name} is missing from {self._repo}. Use another quantization or another copy.")
+        return self._sizes[name]
 
     def locate(self, extent: Extent) -> tuple[Path, int]:
         whole = self._whole_file(extent.file)
@@ -86,12 +99,23 @@ class HubFiles:
                 done += size
                 progress("downloading", min(done, total), total)
 
-        with _explained(self.name), ThreadPoolExecutor(CONNECTIONS) as pool:
+        with _explained(self._repo), ThreadPoolExecutor(CONNECTIONS) as pool:
             list(pool.map(lambda run: self._download(run, advance), _neighbours(missing)))
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        """The length of each file. The list is kept, so that a second start needs no connection."""
+        path = self._store / LISTING
+        if not path.exists():
+            with _explained(self._repo), whole_or_absent(path) as write:
+                entries = islice(hub.list_repo_tree(self._repo, recursive=True, revision=self._commit), MAX_FILES)
+                sizes = {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+                write(json.dumps({name: size for name, size in sizes.items() if is_inside(name)}).encode())
+        return read_json(path)
 
     def _whole_file(self, name: str) -> Path | None:
         """The copy that transformers may have downloaded already."""
-        cached = hub.try_to_load_from_cache(self.name, name, revision=self._commit)
+        cached = hub.try_to_load_from_cache(self._repo, name, revision=self._commit)
         return Path(cached) if isinstance(cached, str) else None
 
     def _path(self, extent: Extent) -> Path:
@@ -112,14 +136,14 @@ class HubFiles:
 
     def _request(self, run: list[Extent], advance: Callable[[int], None]) -> None:
         start, stop = run[0].start, run[-1].stop
-        url = hub.hf_hub_url(self.name, run[0].file, revision=self._commit)
+        url = hub.hf_hub_url(self._repo, run[0].file, revision=self._commit)
         headers = {**build_hf_headers(), "Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         with hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=SILENCE_S) as reply:
             hf_raise_for_status(reply)
             if not reply.headers.get("content-range", "").startswith(f"bytes {start}-{stop - 1}/"):
                 raise SwarmgateError(
                     f"The hub did not send the part of {run[0].file} that was asked for. "
-                    f"Download {self.name} to a folder and name that folder instead."
+                    f"Download {self._repo} to a folder and name that folder instead."
                 )
             chunks, spare, position = reply.iter_bytes(1 << 20), b"", start
             for extent in run:
@@ -136,8 +160,9 @@ class HubFiles:
 def _neighbours(extents: list[Extent]) -> list[list[Extent]]:
     runs: list[list[Extent]] = []
     for extent in extents:
-        run = runs[-1] if runs else None
-        if run and (run[-1].file, run[-1].stop) == extent[:2] and extent.stop - run[0].start <= REQUEST_BYTES:
+        run = runs[-1] if runs else []
+        follows = run and run[-1].file == extent.file and 0 <= extent.start - run[-1].stop <= GAP_BYTES
+        if follows and extent.stop - run[0].start <= REQUEST_BYTES:
             run.append(extent)
         else:
             runs.append([extent])
@@ -167,7 +192,7 @@ def _explain(name: str, error: BaseException) -> str:
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     if isinstance(error, errors.HFValidationError):
-        return f"{name[:200]!r} is neither a folder nor a hub id. Name a folder, or an id such as owner/model."
+        return f"{name[:200]!r} is neither a folder nor a hub id. Name a folder, a GGUF file, or owner/model."
     if isinstance(error, errors.GatedRepoError):
         return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then set HF_TOKEN to your token."
     if isinstance(error, errors.RevisionNotFoundError):

@@ -25,7 +25,7 @@ class ConvertedFiles:
     def __init__(self, files: Files) -> None:
         self._files, self.name, self.commit = files, files.name, files.commit
         self.document, self.tokenizer_folder = files.document, files.tokenizer_folder
-        self.has_weights = files.has_weights
+        self.has_weights, self.names, self.size = files.has_weights, files.names, files.size
         self._converted: dict[str, Path] = {}
 
     def fetch(self, extents: Sequence[Extent], progress: Progress) -> None:
