@@ -62,7 +62,10 @@ script-check: $(VENV)/installed-dev $(VENV)/installed-binary
 	$(BIN)/python -m pytest checks/test_frozen.py -k script
 
 arm64-check: $(VENV)/installed-checks
-	scripts/emulate_arm64.sh build/arm64 $(BIN)/python
+	for pair in plain:Neon smmla:Smmla sdot:Sdot; do \
+		scripts/emulate_arm64.sh build/arm64 $(BIN)/python $${pair%:*} && EXPECTED_DOTS=$${pair#*:} \
+			build/arm64/bin/python -m pytest --timeout 3600 tests/test_integer_kernels.py || exit; \
+	done
 	build/arm64/bin/python -m pytest --timeout 3600 -k 'not GenericRunner' \
 		checks/test_arm64.py tests/test_kernels.py tests/test_quantizing.py
 

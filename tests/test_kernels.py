@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numba
@@ -9,19 +10,18 @@ import psutil
 import pytest
 import torch
 
-from swarm_core.kernels.matmul import empty_panels, multiply, pack_rows
+from swarm_core.formats.stack import Stack
 from swarm_core.kernels.rowwise import gate_with_silu, softmax
 from swarm_core.kernels.team import Team
+from swarm_core.packing.panels import Multiplier
 from swarm_core.runners.interface import Hardware, PageStore
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 TEAM = Team(3)
 
 
-def packed(weight):
-    panels = empty_panels(1, *weight.shape, weight.dtype)[0]
-    pack_rows(panels, 0, weight)
-    return panels
+def packed(weight, team=TEAM):
+    return partial(Multiplier(Stack.of(weight), team).apply, bias=None)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -33,27 +33,28 @@ def test_product_matches_float64(dtype, outputs, depth):
     for rows in [0, *range(1, 15), 50]:
         x = torch.randn(rows, depth)
         expected = (x.double() @ weight.double().T).float()
-        torch.testing.assert_close(multiply(TEAM, x, panels, outputs), expected, atol=2e-4, rtol=1e-5)
+        torch.testing.assert_close(panels(x), expected, atol=2e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_every_finite_16_bit_weight_is_read_exactly(dtype):
     weight = torch.arange(-(1 << 15), 1 << 15).to(torch.int16).view(dtype)
     weight = weight[weight.isfinite()][:, None]
-    assert torch.equal(multiply(TEAM, torch.ones(1, 1), packed(weight), len(weight))[0], weight[:, 0].float())
+    assert torch.equal(packed(weight)(torch.ones(1, 1))[0], weight[:, 0].float())
 
 
 def test_a_row_does_not_depend_on_its_batch_or_on_the_threads():
     torch.manual_seed(0)
-    x, panels = torch.randn(20, 900), packed(torch.randn(700, 900).bfloat16())
-    alone = torch.cat([multiply(Team(1), row[None], panels, 700) for row in x])
+    x, weight = torch.randn(20, 900), torch.randn(700, 900).bfloat16()
+    one, together = packed(weight, Team(1)), packed(weight)
+    alone = torch.cat([one(row[None]) for row in x])
     for rows in [2, 3, 8, 20] * 25:
-        assert torch.equal(multiply(TEAM, x[:rows], panels, 700), alone[:rows])
+        assert torch.equal(together(x[:rows]), alone[:rows])
 
 
 def test_a_product_of_the_wrong_shape_is_refused():
     with pytest.raises(ValueError, match="rows of 8"):
-        multiply(TEAM, torch.ones(1, 9), packed(torch.ones(4, 8)), 4)
+        packed(torch.ones(4, 8))(torch.ones(1, 9))
 
 
 def test_exponentials_are_as_good_as_float32():
@@ -71,15 +72,16 @@ def test_exponentials_are_as_good_as_float32():
 def test_kernels_run_on_the_plainest_processor_and_are_compiled_once(tmp_path):
     script = """
 import torch
-from swarm_core.kernels import matmul
+from swarm_core.formats.quantized import FLOAT16
+from swarm_core.kernels import matmul, products
 from tests.test_kernels import test_every_finite_16_bit_weight_is_read_exactly as check
 check(torch.float16)
-print("compiled", sum(matmul._multiply.stats.cache_misses.values()))
+print("compiled", sum(matmul._multiply.stats.cache_misses.values()), 1 - products._compiled(FLOAT16).cache_hits)
 """
     environment = os.environ | {"SWARMGATE_HOME": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
     options = {"env": environment, "cwd": Path(__file__).parent.parent, "text": True}
     outputs = [subprocess.check_output([sys.executable, "-c", script], **options).strip() for _ in range(2)]
-    assert outputs == ["compiled 1", "compiled 0"]
+    assert outputs == ["compiled 1 1", "compiled 0 0"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems take freed memory back only when they need it")

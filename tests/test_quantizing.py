@@ -4,14 +4,19 @@ import pytest
 import torch
 
 from swarm_core.checkpoints.opening import open_checkpoint
+from swarm_core.formats.quantized import widen
+from swarm_core.formats.stack import Stack
 from swarm_core.kernels.quantizing import quantize
+from swarm_core.kernels.quantizing import rounded as rounded_stack
 from swarm_core.kernels.team import Team
 from swarm_core.models.ends import Ends
 from swarm_core.models.sizing import measure_sizes
-from swarm_core.packing.matrices import Codes, Panels
+from swarm_core.packing.codes import pack_for_torch
+from swarm_core.packing.panels import Multiplier
 from swarm_core.runners import fused
 from swarm_core.runners.generic import GenericRunner
 from swarm_core.runners.interface import Hardware, Segment
+from tests.quantized import FORMS, random_matrix, stack_of
 from tests.swarm import prompt
 from tests.tiny import reference, save_model
 
@@ -20,8 +25,7 @@ pytestmark = pytest.mark.parametrize("quant", ["int8", "int4"])
 
 
 def rounded(weight, quant):
-    codes, scales = quantize(weight, quant)
-    return (codes * scales.float()[..., None]).flatten(1)[:, : weight.shape[1]]
+    return torch.from_numpy(widen(quantize(weight.float().numpy(), quant)))
 
 
 def test_rounding_is_no_worse_than_scaling_by_the_largest(quant):
@@ -35,17 +39,24 @@ def test_rounding_is_no_worse_than_scaling_by_the_largest(quant):
 
 
 @pytest.mark.parametrize(("outputs", "depth"), [(1, 1), (17, 33), (130, 640)])
-def test_both_kinds_of_matrix_multiply_by_the_rounded_weights(quant, outputs, depth):
+def test_both_kinds_of_matrix_multiply_by_the_rounded_weights(monkeypatch, quant, outputs, depth):
+    monkeypatch.setattr("swarm_core.formats.stack.CHUNK_ELEMENTS", 48 * depth)
     torch.manual_seed(0)
-    weight, bias = torch.randn(outputs, depth).bfloat16(), torch.randn(outputs)
-    for matrices in (Panels((2, outputs, depth), quant, TEAM), Codes((2, outputs, depth), quant, CPU, torch.float32)):
-        for first in range(0, outputs, 48):
-            matrices.write(1, first, weight[first : first + 48])
+    weights, bias = torch.randn(2, outputs, depth).bfloat16(), torch.randn(outputs)
+    stack = rounded_stack(Stack.of(weights), quant)
+    for matrices in (Multiplier(stack, TEAM, passes=2), pack_for_torch(stack, CPU, torch.float32)):
         for rows in [*range(1, 15), 50]:
-            x = torch.randn(rows, depth)
-            torch.testing.assert_close(
-                matrices.apply(x, bias, 1), x @ rounded(weight, quant).T + bias, atol=2e-4, rtol=0
-            )
+            x = torch.randint(-127, 128, (rows, depth)) / 64
+            x[:, ::32] = 127 / 64  # So rounding them to 8 bits changes nothing.
+            expected = x @ rounded(weights[1], quant).T + bias
+            torch.testing.assert_close(matrices.apply(x, bias, 1), expected, atol=2e-4, rtol=0)
+
+
+def test_codes_are_not_rounded_again(quant):
+    for name, form in FORMS.items():
+        assert rounded_stack(stack_of(random_matrix(form, 1, 256)), quant).layout.name == (
+            quant if form.is_float else name
+        )
 
 
 @pytest.mark.parametrize(
@@ -70,12 +81,14 @@ def test_a_runner_matches_transformers_on_the_rounded_weights(tmp_path, quant, f
             weight.copy_(rounded(weight.T, quant).T)
         elif "_proj" in name and weight.ndim > 1:
             weight.copy_(rounded(weight.flatten(0, -2), quant).view_as(weight))
-    assert runner_type is GenericRunner or fused.fits(checkpoint.config, quant)
     ends, blocks = Ends(checkpoint, TEAM, quant=quant), range(checkpoint.block_count)
     runner = runner_type(checkpoint, blocks, Hardware(CPU, dtype, TEAM, 1 << 20, quant))
-    logits = ends.logits(runner.run(ends.embed(tokens, range(40)), [Segment(0, 40, [0, 1])], blocks))
-    errors = (logits - model(torch.tensor([tokens])).logits[0]).abs().amax(1)
-    assert errors.max() < 1e-3 if dtype == torch.float32 else errors.median() < 0.05
+    hidden = runner.run(ends.embed(tokens, range(40)), [Segment(0, 40, [0, 1])], blocks)
+    expected = model(torch.tensor([tokens]), output_hidden_states=True)
+    errors = (ends.final_states(hidden) - expected.hidden_states[-1][0]).abs().amax(1)
+    rounds_activations = runner_type is fused.FusedRunner or dtype == torch.float16
+    assert errors.median() < 0.08 if rounds_activations else errors.max() < 1e-3
+    assert (ends.logits(hidden) - expected.logits[0]).abs().amax(1).median() < 0.1
 
 
 def test_more_blocks_fit(tiny_folder, quant):

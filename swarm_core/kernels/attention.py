@@ -8,9 +8,9 @@ layer and one KV head, keys are [pages, PAGE_TOKENS / 16, head_dim, 16 tokens] a
 import numpy as np
 
 from swarm_core.kernels.compiling import Array, kernel
-from swarm_core.kernels.matmul import product
 from swarm_core.kernels.rowwise import softmax
-from swarm_core.kernels.tile import PANEL
+from swarm_core.kernels.tile import float_product
+from swarm_core.kernels.vectors import PANEL
 
 PAGE_TOKENS = 32
 
@@ -42,7 +42,7 @@ def attend(
     end = position + rows // group
     first_page, end_page = max(0, position + 1 - window) // PAGE_TOKENS, -(-end // PAGE_TOKENS)
     for page in range(first_page, end_page):
-        product(queries, keys[pages[page]], scores[:rows, page * PAGE_TOKENS :], np.bool_(False))
+        float_product(queries, keys[pages[page]], scores[:rows, page * PAGE_TOKENS :], np.bool_(False))
     for row in range(rows):
         seen_end = position + row // group + 1
         seen_start = max(0, seen_end - window)
@@ -53,6 +53,6 @@ def attend(
     for page in range(first_page, end_page):
         # Slots past `end` may hold another session's leftovers, so they are not even multiplied by zero.
         start = page * PAGE_TOKENS
-        product(
+        float_product(
             scores[:rows, start : min(start + PAGE_TOKENS, end)], values[pages[page]], out, np.bool_(page > first_page)
         )

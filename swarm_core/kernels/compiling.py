@@ -1,29 +1,47 @@
 """Compile kernels with numba, and keep the machine code between starts."""
 
 import hashlib
+import platform
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 import numba
+import torch
 from filelock import FileLock
 from numba.core.caching import UserProvidedCacheLocator
+from numba.core.ccallback import CFunc
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 
+from swarm_core.formats import quantized
 from swarm_core.home import home_folder
 
-Array = NDArray[Any]
+Array = quantized.Array
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 COMPILE_WAIT_S = 900
 
 
+def _name_arm_features() -> None:
+    """LLVM leaves these out of an arm64 host's features, and knows them only for the processors in its own list."""
+    if platform.machine() in ("aarch64", "arm64") and not (numba.config.CPU_NAME or numba.config.CPU_FEATURES):
+        has = torch.cpu.get_capabilities()
+        added = [
+            feature for name, feature in (("neon", "+neon"), ("dot", "+dotprod"), ("i8mm", "+i8mm")) if has.get(name)
+        ]
+        numba.config.CPU_FEATURES = ",".join(filter(None, [get_host_cpu_features(), *added]))
+
+
+_name_arm_features()
+
+
 @cache
 def _cache_folder() -> Path:
     # numba notices an edit to a function's own file only, so the name covers the files of its callees.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(quantized.__file__)]
+    sources = b"".join(path.read_bytes() for path in paths)
     return home_folder("kernels", hashlib.sha256(numba.__version__.encode() + sources).hexdigest()[:16])
 
 
@@ -46,14 +64,18 @@ def compile_lock() -> FileLock:
     return FileLock(_cache_folder() / "lock", timeout=COMPILE_WAIT_S)
 
 
+def _keep_on_disk(compiled: Any) -> None:
+    usual, numba.config.CACHE_LOCATOR_CLASSES = numba.config.CACHE_LOCATOR_CLASSES, f"{__name__}.CacheLocator"
+    compiled.enable_caching()
+    numba.config.CACHE_LOCATOR_CLASSES = usual
+
+
 def _compiler(*, cached: bool = False, **options: Any) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         # Without numba's runtime a kernel can't allocate or raise, and threads share no reference counts.
         compiled = numba.njit(function, nogil=True, error_model="numpy", _nrt=False, **options)
         if cached:
-            usual, numba.config.CACHE_LOCATOR_CLASSES = numba.config.CACHE_LOCATOR_CLASSES, f"{__name__}.CacheLocator"
-            compiled.enable_caching()
-            numba.config.CACHE_LOCATOR_CLASSES = usual
+            _keep_on_disk(compiled)
         return cast(Function, compiled)
 
     return decorate
@@ -73,6 +95,17 @@ def kernel(function: Function) -> Function:
     """A kernel that only other kernels call. Its sums may be reordered, which lets them use vectors."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "fastmath": {"reassoc", "contract", "nsz"}}
     return _compiler(cached=False, **options)(function)
+
+
+def callback(function: Callable[..., Any], name: str, signature: Any) -> Any:
+    """Compile a kernel that others call by its `address`. Closures of one function each need a name of their own."""
+    function.__name__ = function.__qualname__ = name
+    compiled = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy", "_nrt": False})
+    _keep_on_disk(compiled)
+    # numba's own key would cover the closure's instructions, which get a new id in every process.
+    compiled._cache._index_key = lambda _, codegen: (name, codegen.magic_tuple())
+    compiled.compile()
+    return compiled
 
 
 def instruction(definition: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,17 +6,18 @@ import numpy as np
 
 from swarm_core.kernels.attention import PAGE_TOKENS, attend, remember
 from swarm_core.kernels.compiling import Array, entry_point, kernel
-from swarm_core.kernels.matmul import shared_product
+from swarm_core.kernels.matmul import PHASES_PER_PRODUCT, shared_product
 from swarm_core.kernels.rowwise import add_bias, gate_with_silu, rms_norm, rotate
 from swarm_core.kernels.team import first_task, next_task
 
-PHASES_PER_LAYER = 9
+PHASES_PER_LAYER = 5 + 4 * PHASES_PER_PRODUCT
 
 
 class Layers(NamedTuple):
     """Weights, stacked by layer. A vector that the model lacks has length zero.
 
-    Matrices that share an input are joined, each part starting on a panel.
+    Matrices are descriptions, [layers, parts]. Those that share an input are parts of one product, and each part's
+    outputs start on a panel.
     """
 
     qkv: Array
@@ -59,6 +60,7 @@ class Scratch(NamedTuple):
     attended: Array
     gate_up: Array
     gated: Array
+    inputs: Array  # [forms, tokens, bytes], for a product
     queries: Array  # [members, rows of a run, ...]
     scores: Array
     mixed: Array
@@ -80,15 +82,19 @@ def run_layers(
     members, add, store = len(to.scores), np.bool_(True), np.bool_(False)
     for layer in range(first, end):
         phases = board[(layer - first) * PHASES_PER_LAYER :]
+        products = phases[5:]
         _normalize(phases[0], hidden, layers.attention_norm[layer], layers.epsilon, to.normed)
-        shared_product(phases[1], members, to.normed, layers.qkv[layer], to.qkv, store)
-        _place(phases[2], layer, layers, cache, rows, to.qkv)
-        _attend(phases[3], member, layer, layers, cache, rows, to)
-        shared_product(phases[4], members, to.attended, layers.output[layer], hidden, add)
-        _normalize(phases[5], hidden, layers.mlp_norm[layer], layers.epsilon, to.normed)
-        shared_product(phases[6], members, to.normed, layers.gate_up[layer], to.gate_up, store)
-        _gate(phases[7], to.gate_up, to.gated)
-        shared_product(phases[8], members, to.gated, layers.down[layer], hidden, add)
+        shared_product(products, members, to.normed, layers.qkv[layer], to.inputs, to.qkv, store)
+        _place(phases[1], layer, layers, cache, rows, to.qkv)
+        _attend(phases[2], member, layer, layers, cache, rows, to)
+        products = products[PHASES_PER_PRODUCT:]
+        shared_product(products, members, to.attended, layers.output[layer], to.inputs, hidden, add)
+        _normalize(phases[3], hidden, layers.mlp_norm[layer], layers.epsilon, to.normed)
+        products = products[PHASES_PER_PRODUCT:]
+        shared_product(products, members, to.normed, layers.gate_up[layer], to.inputs, to.gate_up, store)
+        _gate(phases[4], to.gate_up, to.gated)
+        products = products[PHASES_PER_PRODUCT:]
+        shared_product(products, members, to.gated, layers.down[layer], to.inputs, hidden, add)
 
 
 @kernel

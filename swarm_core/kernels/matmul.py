@@ -1,113 +1,125 @@
-"""Products of float32 rows with weights that keep their checkpoint's width, or are quantized."""
+"""Products of float32 rows with packed matrices, divided among a team."""
 
 from functools import cache
 
 import numpy as np
-import torch
 
 from swarm_core.kernels.compiling import Array, compile_lock, entry_point, kernel
-from swarm_core.kernels.memory import weight_array
+from swarm_core.kernels.memory import address_of, array_at
+from swarm_core.kernels.products import call_product
+from swarm_core.kernels.rounding import RECORD_BYTES, RECORD_INPUTS, round_inputs
 from swarm_core.kernels.team import Team, first_task, next_task
-from swarm_core.kernels.tile import MAX_ROWS, PANEL, most_panels, multiply_tile
-from swarm_core.settings import Quant
+from swarm_core.kernels.vectors import PANEL
 
-Format = torch.dtype | Quant
-STORED_AS: dict[Format, type] = {
-    torch.bfloat16: np.uint16,
-    torch.float16: np.int16,
-    torch.float32: np.float32,
-    "int8": np.int8,
-    "int4": np.uint8,
-}
-FORMATS = {np.dtype(kind): name for name, kind in STORED_AS.items()}
-LONG_PANEL = 256  # Steps. Those of weights are longer, and those of a cache page shorter.
-PRODUCTS_WORTH_A_THREAD = 1 << 19  # Below this, a helper would wake too late to help.
+# What a kernel knows of a matrix. Whoever made the description keeps the memory alive.
+MATRIX = np.dtype(
+    [
+        ("product", np.int64),  # The address of the function that multiplies by it.
+        ("panels", np.int64),  # Their address,
+        ("panel_count", np.int64),  # their number,
+        ("panel_bytes", np.int64),  # and the size of each.
+        ("depth", np.int64),  # As stored, in whole blocks.
+        ("columns", np.int64),  # The address of the input that each step of depth takes, or 0 if it takes its own.
+        ("rounds", np.int64),  # Whether it takes activations rounded to 8 bits.
+    ],
+    align=True,
+)
+PHASES_PER_PRODUCT = 2
+BYTES_WORTH_A_THREAD = 1 << 20  # Times the rows. Below this, a helper would wake too late to help.
 
 
 def padded(size: int) -> int:
     return -(-size // PANEL) * PANEL
 
 
-def empty_panels(count: int, outputs: int, depth: int, stored_as: Format) -> Array:
-    """Room for `count` matrices of one shape: [count, panels, rows, 16]."""
-    return weight_array((count, padded(outputs) // PANEL, _panel_rows(depth, stored_as), PANEL), STORED_AS[stored_as])
+def room_for_inputs(matrices: Array) -> tuple[int, int]:
+    """Return how many forms of a row these matrices may need at once, [..., parts], and the bytes for each."""
+    reordered = bool(matrices["columns"].any())
+    if not reordered and not matrices["rounds"].any():
+        return 0, 0
+    size = int(matrices["depth"].max()) // RECORD_INPUTS * (4 * RECORD_INPUTS if reordered else RECORD_BYTES)
+    # An odd number of cache lines keeps a tile's rows from sharing the same few places in the cache.
+    return 1 + matrices.shape[-1] * reordered, size | RECORD_BYTES
 
 
-def pack_rows(panels: Array, first_output: int, weight: torch.Tensor) -> None:
-    """Write `weight`, [outputs, depth], at a multiple of 16 outputs."""
-    stored_as, first = FORMATS[panels.dtype], first_output // PANEL
-    if len(weight) % PANEL:
-        weight = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % PANEL))
-    target = panels[first : first + len(weight) // PANEL]
-    if True:
-        bits = weight.to(stored_as).view(torch.int16 if stored_as.itemsize == 2 else stored_as)
-        target[:] = bits.numpy().view(panels.dtype).reshape(len(target), PANEL, -1).transpose(0, 2, 1)
+def multiply(team: Team, x: Array, matrix: Array, room: tuple[int, int], passes: int = 1) -> Array:
+    """Return x @ weight.T, padded to whole panels. `matrix` is one description, and `room` its `room_for_inputs`.
 
-
-def _panel_rows(depth: int, stored_as: Format) -> int:
-    return depth
-
-
-def multiply(team: Team, x: torch.Tensor, panels: Array, outputs: int) -> torch.Tensor:
-    """x[..., depth] @ weight.T, for a weight in panels."""
-    # In numpy, whose calls cost far less than torch's once the weights have emptied the processor's caches.
-    rows, stored_as = np.ascontiguousarray(x.numpy().reshape(-1, x.shape[-1])), FORMATS[panels.dtype]
-    if _panel_rows(rows.shape[1], stored_as) != panels.shape[1] or rows.dtype != np.float32:
-        raise ValueError(f"{rows.dtype} rows of {rows.shape[1]} don't fit panels with rows of {panels.shape[1]}")
-    out = np.empty((len(rows), len(panels) * PANEL), np.float32)
-    members = min(team.size, 1 + len(rows) * panels.size // PRODUCTS_WORTH_A_THREAD)
-    team.run(_multiply, members, rows, panels, out, phases=1, members=members)
-    return torch.from_numpy(np.ascontiguousarray(out[:, :outputs]).reshape(*x.shape[:-1], outputs))
+    With two passes, what rounding lost of the activations is rounded and multiplied too, as further rows.
+    """
+    _, _, count, size, _, _, rounds = matrix.item(0)
+    rows = len(x) * (passes if rounds else 1)
+    out, inputs = np.empty((rows, count * PANEL), np.float32), np.empty((room[0], rows, room[1]), np.uint8)
+    members = min(team.size, 1 + rows * count * size // BYTES_WORTH_A_THREAD)
+    team.run(_multiply, members, x, matrix, inputs, out, phases=PHASES_PER_PRODUCT, members=members)
+    return out if rows == len(x) else out[: len(x)] + out[len(x) :]
 
 
 @cache
-def compile_multiply(stored_as: Format) -> None:
+def compile_multiply() -> None:
     with compile_lock():
-        multiply(Team(1), torch.zeros(1, 1), empty_panels(1, 1, 1, stored_as)[0], 1)
+        multiply(Team(1), np.zeros((0, 0), np.float32), np.zeros(1, MATRIX), (0, 0))
 
 
 @entry_point
-def _multiply(board: Array, member: int, members: int, x: Array, panels: Array, out: Array) -> None:
-    shared_product(board[0], members, x, panels, out, np.bool_(False))
+def _multiply(board: Array, member: int, members: int, x: Array, matrices: Array, inputs: Array, out: Array) -> None:
+    shared_product(board, members, x, matrices, inputs, out, np.bool_(False))
 
 
 @kernel
-def shared_product(phase: Array, members: int, x: Array, panels: Array, out: Array, add: np.bool_) -> None:
-    """A phase in which a team divides a product by its outputs."""
+def shared_product(
+    phases: Array, members: int, x: Array, matrices: Array, inputs: Array, out: Array, add: np.bool_
+) -> None:
+    """Two phases in which a team multiplies `x` by some matrices, whose outputs lie side by side in `out`."""
+    if len(inputs):
+        row = first_task(phases[0], len(x))
+        while row >= 0:
+            _prepare(x[row], matrices, inputs, row, row + len(x) if len(out) > len(x) else 0)
+            row = next_task(phases[0], len(x))
+    panels = 0
+    for matrix in matrices:
+        panels += matrix.panel_count
     # Long tasks keep the prefetcher ahead; several for each member let them finish together.
-    share = 4 * min(4, max(1, len(panels) // (16 * members)))
-    tasks = -(-len(panels) // share)
-    task = first_task(phase, tasks)
+    share = 4 * min(4, max(1, panels // (16 * members)))
+    tasks = -(-panels // share) if len(x) else 0
+    task = first_task(phases[1], tasks)
     while task >= 0:
-        first = task * share
-        product(x, panels[first : first + share], out[:, first * PANEL :], add)
-        task = next_task(phase, tasks)
+        _multiply_panels(task * share, task * share + share, x, matrices, inputs, out, add)
+        task = next_task(phases[1], tasks)
 
 
 @kernel
-def product(x: Array, panels: Array, out: Array, add: np.bool_) -> None:
-    """out = x @ panels, or += with `add`, on one thread. Only the first `x.shape[1]` steps of depth are read."""
-    rows, depth = x.shape
-    tiles = -(-rows // MAX_ROWS)
-    together = most_panels(-(-rows // max(tiles, 1)))
-    # Plain weights wait for memory, which gives a tenth more to one stream than to four. Codes would wait for
-    # one panel's single chain of sums instead.
-    if tiles == 1 and depth > LONG_PANEL and panels.itemsize > 1 and most_panels(MAX_ROWS) > 1:
-        together = 1
-    step_bytes = PANEL * panels.itemsize if panels.itemsize > 1 else -(-panels.strides[0] // depth)
-    first = 0
-    while first < len(panels):
-        count = together
-        while first + count > len(panels):
-            count //= 2
-        for tile in range(tiles):
-            if tiles == 1:
-                pace, ahead = step_bytes, 4096 // count
-            else:
-                # Each tile fetches its part of the next panels, so memory is read while all of them compute.
-                pace = -(-step_bytes // tiles)
-                ahead = panels.strides[0] * count + tile * pace * depth
-            top, bottom = rows * tile // tiles, rows * (tile + 1) // tiles
-            target = out[top:bottom, first * PANEL :]
-            multiply_tile(x[top:bottom], panels[first : first + count], target, add, ahead, pace)
-        first += count
+def _prepare(x: Array, matrices: Array, inputs: Array, row: int, second_row: int) -> None:
+    """Put a row in the forms that the matrices take. Those that take it in its own order share the first place."""
+    is_rounded = False
+    for part in range(len(matrices)):
+        matrix, source = matrices[part], address_of(x)
+        own = inputs[1 + part if matrix.columns else 0]
+        if matrix.columns:
+            source = address_of(own[row])
+            columns = array_at(matrix.columns, (matrix.depth,), np.int64)
+            gathered = array_at(source, (matrix.depth,), np.float32)
+            for step in range(matrix.depth):
+                gathered[step] = x[columns[step]] if columns[step] >= 0 else 0
+        if matrix.rounds and (matrix.columns or not is_rounded):
+            is_rounded |= not matrix.columns
+            for record in range(matrix.depth // RECORD_INPUTS):
+                second = address_of(own[second_row]) + record * RECORD_BYTES if second_row else 0
+                round_inputs(source + record * RECORD_INPUTS * 4, address_of(own[row]) + record * RECORD_BYTES, second)
+
+
+@kernel
+def _multiply_panels(first: int, end: int, x: Array, matrices: Array, inputs: Array, out: Array, add: np.bool_) -> None:
+    """Multiply by some panels, counted through all the matrices."""
+    start = 0
+    for part in range(len(matrices)):
+        matrix = matrices[part]
+        own_first, own_end = max(first - start, 0), min(end - start, matrix.panel_count)
+        if own_first < own_end:
+            rows = (address_of(x), len(out), x.strides[0])
+            if matrix.rounds or matrix.columns:
+                rows = (address_of(inputs[1 + part if matrix.columns else 0]), len(out), inputs.strides[1])
+            panels = (matrix.panels + own_first * matrix.panel_bytes, own_end - own_first, matrix.panel_bytes)
+            target = (address_of(out) + (start + own_first) * PANEL * 4, out.strides[0], np.int64(add))
+            call_product(matrix.product, rows + panels + (matrix.depth,) + target)
+        start += matrix.panel_count

@@ -1,14 +1,15 @@
 """Memory taken straight from the operating system: zeroed, resident only once written, and returnable."""
 
 import contextlib
-import math
 import mmap
 import sys
 from typing import Any
 
 import numpy as np
+from numba import types
+from numba.core import cgutils
 
-from swarm_core.kernels.compiling import Array
+from swarm_core.kernels.compiling import Array, instruction
 
 
 class Region:
@@ -24,11 +25,36 @@ class Region:
             self.buffer.madvise(mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED, first, last - first)
 
 
-def weight_array(shape: tuple[int, ...], dtype: Any) -> Array:
-    """Zeros in huge pages where the system has them, since every token reads all of it."""
-    count = math.prod(shape)
-    region = Region(count * np.dtype(dtype).itemsize)
+def weight_array(size: int) -> Array:
+    """Return zeroed bytes, in huge pages where the system has them, since every token reads all of them."""
+    region = Region(size)
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             region.buffer.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(region.buffer, dtype, count).reshape(shape)
+    return np.frombuffer(region.buffer, np.uint8, size)
+
+
+@instruction
+def address_of(_: Any, array: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = context.make_array(array)(context, builder, values[0]).data
+        return builder.ptrtoint(data, context.get_value_type(types.int64))
+
+    return types.int64(array), emit
+
+
+@instruction
+def array_at(_: Any, address: Any, shape: Any, dtype: Any) -> Any:
+    """View memory as a contiguous array. `numba.carray` does the same, but needs numba's runtime."""
+    kind = types.Array(dtype.dtype, len(shape), "C")
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array, sizes = context.make_array(kind)(context, builder), cgutils.unpack_tuple(builder, values[1])
+        strides = [context.get_constant(types.intp, kind.dtype.bitwidth // 8)]
+        for size in reversed(sizes[1:]):
+            strides.insert(0, builder.mul(strides[0], size))
+        data = builder.inttoptr(values[0], array.data.type)
+        context.populate_array(array, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None)
+        return array._getvalue()
+
+    return kind(types.int64, types.UniTuple(types.intp, len(shape)), dtype), emit

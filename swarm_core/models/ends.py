@@ -15,7 +15,7 @@ from swarm_core.kernels.team import Team
 from swarm_core.models.packed import load_packed
 from swarm_core.models.skeleton import Leave, Skeleton, assign, context_length
 from swarm_core.models.weights import Weights
-from swarm_core.packing.panels import Panels
+from swarm_core.packing.panels import Multiplier
 from swarm_core.progress import Progress, unreported
 from swarm_core.settings import Quant
 
@@ -52,10 +52,11 @@ class Ends:
         table = skeleton.table_name
         weights = Weights(checkpoint, skeleton, skeleton.end_names, progress)
         names = [name for name in skeleton.end_names if name != table]
-        load_packed(skeleton, weights, names, lambda stack: Panels(rounded(stack, head_quant(quant)), team))
+        self.is_plain = checkpoint.config.model_type in PLAIN
+        passes = 1 if self.is_plain else 2  # As for layers that torch computes.
+        load_packed(skeleton, weights, names, lambda stack: Multiplier(rounded(stack, head_quant(quant)), team, passes))
         self._rows, self.whole_table = weights.table(table), partial(weights.whole_table, table)
         self.vocabulary = skeleton.shapes[table][0]
-        self.is_plain = checkpoint.config.model_type in PLAIN
         if self.is_plain:
             self._norm = self.model.get_parameter("model.norm.weight").numpy()
             self._epsilon, self._head = (

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
 from itertools import accumulate
 
 import numpy as np
@@ -11,30 +10,28 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from swarm_core.checkpoints.checkpoint import Checkpoint
-from swarm_core.formats.format import TORCH_TYPES
-from swarm_core.formats.quantized import widen
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.kernels.compiling import Array, compile_lock
 from swarm_core.kernels.llama import PHASES_PER_LAYER, Cache, Layers, Rows, Scratch, run_layers
-from swarm_core.kernels.matmul import empty_panels, pack_rows, padded
+from swarm_core.kernels.matmul import MATRIX, padded, room_for_inputs
+from swarm_core.kernels.memory import weight_array
 from swarm_core.kernels.quantizing import rounded
-from swarm_core.kernels.tile import PANEL
+from swarm_core.kernels.vectors import PANEL
 from swarm_core.models.skeleton import Skeleton, context_length, sliding_window
 from swarm_core.models.weights import Weights
+from swarm_core.packing.panels import Panels, bytes_for
 from swarm_core.progress import Progress, unreported
 from swarm_core.runners.interface import Hardware, PageStore, Segment
 from swarm_core.settings import Quant
 
-GROUP = 32
 RUN_ROWS = 24  # Query rows that attend together: enough to reuse each key, few enough for their scores to stay cached.
 QKV = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]
 MATRICES = [QKV, ["self_attn.o_proj"], ["mlp.gate_proj", "mlp.up_proj"], ["mlp.down_proj"]]
 
 
-def fits(config: PreTrainedConfig, quant: Quant = "none") -> bool:
+def fits(config: PreTrainedConfig) -> bool:
     return (
         config.model_type in ("llama", "mistral", "qwen2", "qwen3")
-        and (quant == "none" or not any(depth % GROUP for depth in _depths(config)))
         and config.hidden_act == "silu"
         # These put a bias on products that add straight into the residual.
         and not getattr(config, "attention_bias", False)
@@ -52,7 +49,10 @@ class FusedRunner:
     def __init__(self, checkpoint: Checkpoint, span: range, hardware: Hardware, progress: Progress = unreported):
         self.span, self._team, self._depths = span, hardware.team, _depths(checkpoint.config)
         skeleton = Skeleton(checkpoint.config)
-        self._layers = layers = _Loader(checkpoint, skeleton, span, hardware.quant, progress).layers()
+        loader = _Loader(checkpoint, skeleton, span, hardware.quant, progress)
+        self._layers = layers = loader.layers()
+        self._panels = loader.panels  # The layers have only their addresses.
+        self._room = np.max([room_for_inputs(matrices) for matrices in layers[: len(MATRICES)]], 0)
         rotary = skeleton.model.get_submodule("model.rotary_emb")
         self._frequencies = rotary.get_buffer("inv_freq").numpy()
         self._rope_scale = np.float32(getattr(rotary, "attention_scaling", 1))
@@ -102,10 +102,11 @@ class FusedRunner:
         layers = self._layers
         run_rows = min(count, self._run_tokens) * layers.heads // layers.kv_heads
         width, attended, inner = self._depths
-        per_token = [width, layers.qkv.shape[1] * PANEL, attended, layers.gate_up.shape[1] * PANEL, inner]
+        per_token = [width, 2 * layers.value_column - layers.key_column, attended, 2 * padded(inner), inner]
         per_member = [layers.head_dim, pages * PAGE_TOKENS, padded(layers.head_dim)]
         return Scratch(
             *(np.empty((count, size), np.float32) for size in per_token),
+            np.empty((self._room[0], count, self._room[1]), np.uint8),
             *(np.empty((self._team.size, run_rows, size), np.float32) for size in per_member),
         )
 
@@ -123,8 +124,11 @@ class _Loader:
         self._prefixes = [f"{skeleton.prefix}.{block}." for block in span]
         self._weights = Weights(checkpoint, skeleton, skeleton.names_in(span), progress)
         names = [f"{prefix}{part}.weight" for prefix in self._prefixes for parts in MATRICES for part in parts]
-        self._quant, layouts = quant, {rounded(self._weights.stack(name), quant).layout for name in names}
-        self._format = reduce(torch.promote_types, (TORCH_TYPES.get(layout, torch.float32) for layout in layouts))
+        stacks = {name: rounded(self._weights.stack(name), quant) for name in names}
+        # One region in the order of use, since only large ones get huge pages.
+        ends = list(accumulate(map(bytes_for, stacks.values())))
+        places = np.split(weight_array(ends[-1]), ends[:-1])
+        self.panels = {name: Panels(stacks.pop(name), place) for name, place in zip(names, places, strict=True)}
 
     def layers(self) -> Layers:
         config = self._config
@@ -159,13 +163,8 @@ class _Loader:
         return list(accumulate((padded(self._shape(part)[0]) for part in parts), initial=0))
 
     def _matrices(self, parts: list[str]) -> Array:
-        *starts, end = self._columns(parts)
-        stack = empty_panels(len(self._span), end, self._shape(parts[0])[1], self._format)
-        for prefix, panels in zip(self._prefixes, stack, strict=True):
-            for part, start in zip(parts, starts, strict=True):
-                for _, row, chunk in rounded(self._weights.stack(f"{prefix}{part}.weight"), self._quant).chunks():
-                    pack_rows(panels, start + row, torch.from_numpy(widen(chunk)))
-        return stack
+        by_layer = [[self.panels[f"{prefix}{part}.weight"].matrices for part in parts] for prefix in self._prefixes]
+        return np.array(by_layer, MATRIX)[..., 0].copy()
 
     def _vectors(self, name: str, pad: bool = False) -> Array:
         if self._prefixes[0] + name not in self._shapes:

@@ -18,7 +18,7 @@ from swarm_core.models.weights import Weights
 from swarm_core.packing import nf4
 from swarm_core.packing.codes import pack_for_torch
 from swarm_core.packing.matrices import Matrices
-from swarm_core.packing.panels import Panels
+from swarm_core.packing.panels import Multiplier
 from swarm_core.progress import Progress
 from swarm_core.runners.interface import Hardware
 from swarm_core.runners.lora import Lora
@@ -73,7 +73,8 @@ class Layers:
 def _pack(hardware: Hardware, stack: Stack) -> Matrices:
     kept = rounded(stack, hardware.quant)
     if hardware.has_our_kernels:
-        return Panels(kept, hardware.team)
+        # torch's sums differ in their last bits from batch to batch, and rounding to 8 bits would magnify that.
+        return Multiplier(kept, hardware.team, passes=2)
     if precision(hardware) == "nf4" and kept.layout != stack.layout and stack.depth % nf4.GROUP == 0:
         return nf4.NormalFloats(stack, hardware.device, hardware.dtype)
     return pack_for_torch(kept, hardware.device, hardware.dtype)

@@ -16,7 +16,7 @@ from swarm_core.runners.separate import SeparateRunner
 
 def choose_runner(checkpoint: Checkpoint, hardware: Hardware, may_fuse: bool = True) -> Callable[..., Runner]:
     """The fastest that gets this architecture right. Refuses one that none does."""
-    is_fused = may_fuse and hardware.device.type == "cpu" and fused.fits(checkpoint.config, hardware.quant)
+    is_fused = may_fuse and hardware.device.type == "cpu" and fused.fits(checkpoint.config)
     # The fused runner uses torch only to copy, and idle torch threads would spin on the team's cores.
     torch.set_num_threads(1 if is_fused else hardware.team.size)
     batching: Callable[..., Runner] = fused.FusedRunner if is_fused else GenericRunner

@@ -1,0 +1,182 @@
+"""Dot products of bytes, by the best instruction that the processor has. All of them give the same integers.
+
+A quad is four steps of depth. A panel's quad is 16 words, each with four weights of one output, and a row's quad
+is one word with four inputs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from swarm_core.kernels.vectors import BYTE, BYTES, LONG, SHORT, SHORTS, WORD, WORDS, Target, Vectors
+
+LARGEST_INPUT = 127
+Sums = list[list[Any]]  # By row and panel.
+Weights = Callable[[int], list[Any]]  # Emits each panel's quad of this number.
+Inputs = Callable[[int, int, Any], Any]  # Emits a load from a row, at a quad, of a type.
+
+
+class Dots:
+    """The portable form, in 16-bit multiplications."""
+
+    # For each number of rows in a tile, from 1, the panels whose sums fit the registers beside them.
+    tile_panels: tuple[int, ...] = (1, 1)
+
+    def __init__(self, vectors: Vectors, largest: int) -> None:
+        """Weights are from 0 to `largest`. If `are_signed`, the caller takes 128 from each."""
+        self.vectors, self.builder, self.largest = vectors, vectors.builder, largest
+        self.are_signed = largest > LARGEST_INPUT
+
+    def add_up(self, sums: Sums, quads: Sequence[int], weights: Weights, inputs: Inputs) -> Sums:
+        for quad in quads:
+            panels = weights(quad)
+            for row, totals in enumerate(sums):
+                given = self.vectors.splat(inputs(row, quad, WORD))
+                totals[:] = [self._add(total, panel, given) for total, panel in zip(totals, panels, strict=True)]
+        return sums
+
+    def look_up(self, table: Sequence[int], codes: Any) -> Any:
+        """Replace each byte by its entry among 16."""
+        builder = self.builder
+        codes, entries = builder.bitcast(codes, BYTES), [BYTES(entry) for entry in table]
+        for bit in (1, 2, 4, 8):
+            is_set = builder.icmp_unsigned("!=", builder.and_(codes, BYTES(bit)), BYTES(0))
+            entries = [builder.select(is_set, one, zero) for zero, one in zip(entries[::2], entries[1::2], strict=True)]
+        return builder.bitcast(entries[0], WORDS)
+
+    def _add(self, total: Any, weights: Any, inputs: Any) -> Any:
+        builder = self.builder
+
+        def halves(vector: Any, kind: Any) -> tuple[Any, Any]:
+            lanes, bits = builder.bitcast(vector, kind), kind(kind.element.width // 2)
+            return builder.ashr(builder.shl(lanes, bits), bits), builder.ashr(lanes, bits)
+
+        pairs = builder.add(*map(builder.mul, halves(weights, SHORTS), halves(inputs, SHORTS)))
+        return builder.add(total, builder.add(*halves(pairs, WORDS)))
+
+    def _by_register(self, bits: int, name: str, returns: Any, *operands: tuple[Any, Any]) -> Any:
+        """Apply an intrinsic to vectors a register at a time. Each comes with the type of lane that it wants."""
+        cut = [
+            self.vectors.split(self.builder.bitcast(value, ir.VectorType(lane, 512 // lane.width)), 512 // bits)
+            for value, lane in operands
+        ]
+        kind = ir.VectorType(returns, bits // returns.width)
+        return self.vectors.join([self.vectors.call(name, kind, *parts) for parts in zip(*cut, strict=True)])
+
+    def _table(self, table: Sequence[int]) -> Any:
+        return BYTES(list(table) * 4)
+
+
+class Avx2(Dots):
+    """vpmaddubsw multiplies unsigned bytes by signed ones, and adds pairs of products in 16 bits."""
+
+    tile_panels = (1, 1, 1, 1)
+
+    def add_up(self, sums: Sums, quads: Sequence[int], weights: Weights, inputs: Inputs) -> Sums:
+        builder = self.builder
+        run = 0x7FFF // (2 * LARGEST_INPUT * min(self.largest, 128))  # So many quads can't overflow 16 bits.
+        for first in range(0, len(quads), run):
+            shorts = super().add_up(
+                [[SHORTS(0)] * len(row) for row in sums], quads[first : first + run], weights, inputs
+            )
+            for totals, parts in zip(sums, shorts, strict=True):
+                for panel, part in enumerate(parts):
+                    wide = self._by_register(256, "llvm.x86.avx2.pmadd.wd", WORD, (part, SHORT), (SHORTS(1), SHORT))
+                    totals[panel] = builder.add(totals[panel], wide)
+        return sums
+
+    def look_up(self, table: Sequence[int], codes: Any) -> Any:
+        found = self._by_register(256, "llvm.x86.avx2.pshuf.b", BYTE, (self._table(table), BYTE), (codes, BYTE))
+        return self.builder.bitcast(found, WORDS)
+
+    def _add(self, total: Any, weights: Any, inputs: Any) -> Any:
+        if self.are_signed:  # The weights' signs move to the inputs.
+            inputs = self._by_register(256, "llvm.x86.avx2.psign.b", BYTE, (inputs, BYTE), (weights, BYTE))
+            weights = self.vectors.call("llvm.abs.v64i8", BYTES, self.builder.bitcast(weights, BYTES), ir.IntType(1)(0))
+        pairs = self._by_register(256, "llvm.x86.avx2.pmadd.ub.sw", SHORT, (weights, BYTE), (inputs, BYTE))
+        return self.builder.add(total, pairs)
+
+
+class AvxVnni(Dots):
+    """vpdpbusd adds four products of an unsigned byte and a signed one to each word."""
+
+    tile_panels = (1, 1, 1, 1)
+    bits = 256
+    look_up = Avx2.look_up
+
+    def __init__(self, vectors: Vectors, largest: int) -> None:
+        super().__init__(vectors, largest)
+        self.are_signed = False
+
+    def _add(self, total: Any, weights: Any, inputs: Any) -> Any:
+        name = f"llvm.x86.avx512.vpdpbusd.{self.bits}"
+        return self._by_register(self.bits, name, WORD, (total, WORD), (weights, BYTE), (inputs, BYTE))
+
+
+class Avx512Vnni(AvxVnni):
+    tile_panels = (1, 2, 2, 2, 2, 2)
+    bits = 512
+
+    def look_up(self, table: Sequence[int], codes: Any) -> Any:
+        found = self._by_register(512, "llvm.x86.avx512.pshuf.b.512", BYTE, (self._table(table), BYTE), (codes, BYTE))
+        return self.builder.bitcast(found, WORDS)
+
+
+class Neon(Dots):
+    """Any arm64 can look bytes up."""
+
+    def look_up(self, table: Sequence[int], codes: Any) -> Any:
+        found = self._by_register(128, "llvm.aarch64.neon.tbl1.v16i8", BYTE, (self._table(table), BYTE), (codes, BYTE))
+        return self.builder.bitcast(found, WORDS)
+
+
+class Sdot(Neon):
+    """sdot adds four products of signed bytes to each word."""
+
+    tile_panels = (1, 1, 1, 1)
+
+    def _add(self, total: Any, weights: Any, inputs: Any) -> Any:
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        return self._by_register(128, name, WORD, (total, WORD), (weights, BYTE), (inputs, BYTE))
+
+
+class Smmla(Sdot):
+    """smmla multiplies two rows by two outputs, eight steps deep. A row that is left over takes sdot."""
+
+    def add_up(self, sums: Sums, quads: Sequence[int], weights: Weights, inputs: Inputs) -> Sums:
+        vectors, paired = self.vectors, len(sums) // 2 * 2
+        # A register has two outputs of one row, then the same two of the next. So a pair of rows takes two vectors.
+        together = [lane // 4 * 2 + lane % 2 + lane // 2 % 2 * 16 for lane in range(32)]
+        zipped = [lane // 2 + lane % 2 * 16 for lane in range(32)]
+        pairs = [
+            [vectors.split(vectors.shuffle(*both, together), 2) for both in zip(sums[row], sums[row + 1], strict=True)]
+            for row in range(0, paired, 2)
+        ]
+        for quad in quads[::2]:
+            panels = [
+                vectors.split(vectors.shuffle(*both, zipped), 2)
+                for both in zip(weights(quad), weights(quad + 1), strict=True)
+            ]
+            for pair, totals in enumerate(pairs):
+                one, other = (vectors.splat(inputs(2 * pair + row, quad, LONG), 1) for row in range(2))
+                given = vectors.shuffle(one, other, [0, 1] * 4)
+                for total, panel in zip(totals, panels, strict=True):
+                    total[:] = [self._add_square(*half, given) for half in zip(total, panel, strict=True)]
+        apart = [
+            [vectors.shuffle(*total, [together.index(row * 16 + lane) for lane in range(16)]) for total in totals]
+            for totals in pairs
+            for row in range(2)
+        ]
+        return apart + super().add_up(sums[paired:], quads, weights, lambda row, *rest: inputs(paired + row, *rest))
+
+    def _add_square(self, total: Any, weights: Any, inputs: Any) -> Any:
+        name = "llvm.aarch64.neon.smmla.v4i32.v16i8"
+        return self._by_register(128, name, WORD, (total, WORD), (inputs, BYTE), (weights, BYTE))
+
+
+def best_dots(target: Target) -> type[Dots]:
+    by_feature: dict[str, type[Dots]] = {"i8mm": Smmla, "dotprod": Sdot, "neon": Neon}
+    if target.is_x86:
+        by_feature = {"avx512vnni": Avx512Vnni, "avxvnni": AvxVnni, "avx2": Avx2}
+    return next((dots for feature, dots in by_feature.items() if feature in target.features), Dots)

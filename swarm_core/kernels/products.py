@@ -1,0 +1,98 @@
+"""For each layout of weights, a compiled function that multiplies rows by some panels on one thread.
+
+They share one signature, and other kernels call them by address. So a layer may mix formats, and no kernel is compiled
+again for another.
+"""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+
+from swarm_core.formats.quantized import BFLOAT16, FLOAT16, FLOAT32, Form, Layout
+from swarm_core.kernels.compiling import callback, compile_lock, instruction
+from swarm_core.kernels.dots import best_dots
+from swarm_core.kernels.memory import array_at
+from swarm_core.kernels.quantized_tile import tile_for
+from swarm_core.kernels.tile import float_product
+from swarm_core.kernels.vectors import LONG, PANEL, Target
+
+# The rows' address, their count and the bytes between them; the same for the panels; the depth; the output's address
+# and the bytes between its rows; and whether to add to it.
+ARGUMENTS = 10
+FLOAT_BITS = {BFLOAT16: np.uint16, FLOAT16: np.int16, FLOAT32: np.float32}  # numba has no 16-bit floats.
+READ_AHEAD = 4096  # Bytes.
+
+
+@instruction
+def call_product(_: Any, address: Any, arguments: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        function = builder.inttoptr(values[0], ir.FunctionType(LONG, [LONG] * ARGUMENTS).as_pointer())
+        return builder.call(function, cgutils.unpack_tuple(builder, values[1]))
+
+    return types.int64(types.int64, types.UniTuple(types.int64, ARGUMENTS)), emit
+
+
+def product_address(layout: Layout) -> int:
+    return int(_compiled(layout).address)
+
+
+@cache
+def _compiled(layout: Layout) -> Any:
+    function = _for_codes(layout) if isinstance(layout, Form) else _for_floats(FLOAT_BITS[layout])
+    with compile_lock():
+        name = f"product_{hashlib.sha256(repr(layout).encode()).hexdigest()[:16]}"
+        return callback(function, name, types.int64(*[types.int64] * ARGUMENTS))
+
+
+def _for_floats(bits: type) -> Callable[..., int]:
+    def product(
+        x: int, rows: int, x_stride: int, panels: int, count: int, _: int, depth: int, out: int, stride: int, add: int
+    ) -> int:
+        inputs = array_at(x, (rows, x_stride // 4), np.float32)[:, :depth]
+        target = array_at(out, (rows, stride // 4), np.float32)
+        float_product(inputs, array_at(panels, (count, depth, PANEL), bits), target, np.bool_(add))
+        return 0
+
+    return product
+
+
+def _for_codes(form: Form) -> Callable[..., int]:
+    multiply_tile, block = tile_for(form), form.block
+    tile_panels = best_dots(Target.of(cpu_target.target_context)).tile_panels
+    most_rows = len(tile_panels)
+
+    def product(
+        x: int,
+        rows: int,
+        x_stride: int,
+        panels: int,
+        count: int,
+        size: int,
+        depth: int,
+        out: int,
+        stride: int,
+        add: int,
+    ) -> int:
+        tiles = -(-rows // most_rows)
+        together = tile_panels[rows // tiles - 1]
+        for first in range(0, count, together):
+            these = (panels + first * size, count - first, size, depth // block)
+            for tile in range(tiles):
+                if tiles == 1:
+                    ahead, pace = READ_AHEAD // together, 16
+                else:
+                    # Each tile fetches its part of the next panels, so memory is read while all of them compute.
+                    ahead, pace = size * together + size * tile // tiles, -(-16 // tiles)
+                top, bottom = rows * tile // tiles, rows * (tile + 1) // tiles
+                target = (out + top * stride + first * PANEL * 4, stride)
+                multiply_tile((x + top * x_stride, bottom - top, x_stride), these, target, add != 0, ahead, pace)
+        return 0
+
+    return product
