@@ -16,8 +16,7 @@ from gateway.names import Names
 from gateway.offers import Adapted, Offer
 from gateway.settings import HttpSettings
 from swarm_core.checkpoints.checkpoint import Checkpoint
-from swarm_core.checkpoints.hub import HubFiles
-from swarm_core.checkpoints.safetensors import SafetensorsCheckpoint
+from swarm_core.checkpoints.opening import open_from_hub
 from swarm_core.errors import SwarmgateError, UnavailableError
 from swarm_core.generation.admission import Limits
 from swarm_core.generation.drafting import Drafting
@@ -135,18 +134,15 @@ class Catalog:
                 loading.create_task(self._add_from_hub(record.model, commit, record.fingerprint, loading))
             elif loading:
                 log.warning(
-                    "Servers hold %r from a folder. To offer it, give this gateway --model FOLDER.", record.model
+                    "Servers hold %r from a folder or a file. To offer it, give this gateway --model FOLDER or FILE.",
+                    record.model,
                 )
 
     async def _add_from_hub(self, name: str, commit: str, fingerprint: str, tasks: asyncio.TaskGroup) -> None:
         try:
-            # HubFiles, whatever the name looks like: a peer must not make us open a local path.
-            await self._add(
-                await asyncio.to_thread(
-                    lambda: SafetensorsCheckpoint(HubFiles(name, commit), self.settings.allow_pickle)
-                ),
-                tasks,
-            )
+            # From the hub, whatever the name looks like: a peer must not make us open a local path.
+            checkpoint = await asyncio.to_thread(open_from_hub, name, commit, None, self.settings.allow_pickle)
+            await self._add(checkpoint, tasks)
         except Exception as error:  # One model's trouble must not stop the others.
             log.warning("Can't offer %r: %s", name, error, exc_info=not isinstance(error, SwarmgateError))
             await asyncio.sleep(RETRY_LOAD_S)

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Sequence
 
-from gateway.model import Model, load_tokenizer
+from gateway.model import Model
 from gateway.names import model_id, same_name
 from swarm_core.checkpoints.checkpoint import Checkpoint
-from swarm_core.checkpoints.opening import as_folder, open_checkpoint
+from swarm_core.checkpoints.opening import is_local, open_checkpoint
 from swarm_core.errors import SwarmgateError
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ class Drafts:
         """`chosen` are the only models that will be offered, if that is known."""
         self._is_only_model, self._drafts = len(chosen) == 1, []
         for text in given:
-            model, _, draft = ("", "", text) if as_folder(text) else text.rpartition("=")
+            model, _, draft = ("", "", text) if is_local(text) else text.rpartition("=")
             self._drafts.append((model_id("--draft", model.strip(), chosen), open_checkpoint(draft.strip())))
 
     def for_model(self, model: Model) -> Checkpoint | None:
@@ -25,7 +25,7 @@ class Drafts:
         for name, draft in sorted(self._drafts, key=lambda pair: not pair[0]):
             if name and not same_name(name, [model.id]):
                 continue
-            own, theirs = model.tokenizer.get_vocab(), load_tokenizer(draft).get_vocab()
+            own, theirs = model.tokenizer.get_vocab(), draft.load_tokenizer().get_vocab()
             # A family's models may differ in a few control tokens, which then are only wrong guesses.
             if len(own.items() & theirs.items()) >= 0.98 * len(own):
                 return draft

@@ -8,22 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
-from transformers import AutoTokenizer
-
 from gateway.constraints.vocabulary import Vocabulary
 from gateway.editing.filler import Filler
 from gateway.prompts.chat import ChatTemplate
 from gateway.settings import HttpSettings
 from swarm_core.checkpoints.checkpoint import Checkpoint
-from swarm_core.checkpoints.files import read_json
 from swarm_core.errors import SwarmgateError, first_line
-from swarm_core.generation.sampling import model_defaults
 from swarm_core.kernels.team import Team
 from swarm_core.models.ends import Ends
 from swarm_core.models.pooling import Pooling
 from swarm_core.progress import Progress
 
-PROCESSOR_TEMPLATE = "chat_template.json"  # Where some multimodal checkpoints keep theirs.
 Result = TypeVar("Result")
 
 
@@ -31,8 +26,9 @@ class Model:
     def __init__(self, checkpoint: Checkpoint, team: Team, progress: Progress, settings: HttpSettings) -> None:
         self.id, self.fingerprint = checkpoint.name, checkpoint.fingerprint
         self.created = int(time.time())
-        self.tokenizer = load_tokenizer(checkpoint)
-        self.defaults, self.pooling = model_defaults(checkpoint), Pooling.of(checkpoint.files.tokenizer_folder())
+        self.tokenizer = checkpoint.load_tokenizer()
+        self.defaults, mode = checkpoint.generation_defaults(), checkpoint.pooling_mode
+        self.pooling = Pooling((mode,)) if mode else Pooling.of(checkpoint.files.tokenizer_folder())
         # One thread, since encoding switches the tokenizer's settings back and forth.
         self._encoding = ThreadPoolExecutor(1, "encoding")
         self.longest_token = max(map(len, self.tokenizer.get_vocab()))
@@ -47,7 +43,7 @@ class Model:
             except Exception as error:  # A template is a program, and may fail in any way.
                 raise SwarmgateError(f"The --chat-template fails on a plain message: {first_line(error)}.") from error
         self.template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
-        self.filler = Filler(self.tokenizer, settings.fim_format)
+        self.filler = Filler(self.tokenizer, settings.fim_format, checkpoint.infill_markers)
         self.ends = Ends(checkpoint, team, progress, settings.quant)
         # Checkpoints often list an end token in only one of these.
         listed = [
@@ -70,20 +66,3 @@ class Model:
     async def work(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call a function that uses the tokenizer, off the event loop."""
         return await asyncio.get_running_loop().run_in_executor(self._encoding, function, *arguments)
-
-
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    folder = checkpoint.files.tokenizer_folder()
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if not tokenizer.chat_template and (folder / PROCESSOR_TEMPLATE).is_file():
-            tokenizer.chat_template = read_json(folder / PROCESSOR_TEMPLATE)["chat_template"]
-        # With no files to read, some tokenizer classes make an empty vocabulary and say nothing.
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise ValueError("it has no vocabulary")
-    except Exception as error:  # Each tokenizer class fails in its own way.
-        raise SwarmgateError(
-            f"Can't load the tokenizer of {checkpoint.name}: {first_line(error)}. "
-            "Use a copy of the model that has tokenizer.json."
-        ) from error
-    return tokenizer

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from gateway.errors import ApiError
 from gateway.settings import HttpSettings
-from swarm_core.checkpoints.opening import as_folder
+from swarm_core.checkpoints.gguf.choices import may_mean
+from swarm_core.checkpoints.gguf.parts import stem
+from swarm_core.checkpoints.opening import HubName, local_name
 from swarm_core.errors import SwarmgateError, UnavailableError
 
 MEAN_DEFAULT = ("", "codegen", "copilot-codex", "fastertransformer", "py-model")  # Built into editor plugins.
@@ -41,15 +43,24 @@ class Names:
 
 
 def model_id(flag: str, given: str, chosen: Sequence[str]) -> str:
-    """The operator may name a model by its folder."""
-    folder = as_folder(given)
-    name = folder.resolve().name if folder else given
+    """The operator may name a model in any way that opens it."""
+    name = local_name(given) or str(HubName.parse(given))
     if chosen and name and not same_name(name, chosen):
         raise SwarmgateError(f"{flag} names {given}, which is not offered. Choose from: {', '.join(chosen)}.")
     return name
 
 
 def same_name(name: str, known: Sequence[str]) -> str | None:
-    """By id, or by id without its owner, in any case."""
-    alike = (one for one in known if name.lower() in (one.lower(), one.rpartition("/")[2].lower()))
-    return name if name in known else next(alike, None)
+    """Find a model by its id, in any case and with or without its owner, or else by how its GGUF may be named."""
+    if name in known:
+        return name
+    if found := next((one for one in known if _is_id(name, one) or _is_id(stem(name), one)), None):
+        return found
+    repo, _, wanted = name.partition(":")
+    labelled = [one.partition(":") for one in known if ":" in one]
+    meant = ["".join(one) for one in labelled if _is_id(repo, one[0]) and may_mean(wanted or None, one[2])]
+    return meant[0] if len(meant) == 1 else None
+
+
+def _is_id(name: str, model: str) -> bool:
+    return name.lower() in (model.lower(), model.rpartition("/")[2].lower())

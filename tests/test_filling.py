@@ -21,7 +21,7 @@ def with_markers(tokenizer, *markers, special=False):
 
 def prompt_for(tokenizer, *texts, room=4000, wanted="auto", **options):
     vocabulary = Vocabulary(tokenizer, len(tokenizer), [0])
-    return Filler(tokenizer, wanted).prompt(Gap(*texts, "prompt", **options), room, vocabulary)
+    return Filler(tokenizer, wanted, {}).prompt(Gap(*texts, "prompt", **options), room, vocabulary)
 
 
 def pieces(tokenizer, *texts, **options):
@@ -79,7 +79,7 @@ def test_a_setting_chooses_among_the_formats_of_a_vocabulary():
 
 def test_a_large_file_is_trimmed_far_from_the_cursor_and_seldom_at_a_new_place():
     tokenizer = with_markers(byte_level(), *FORMATS["qwen"].needed)
-    filler, vocabulary = Filler(tokenizer, "auto"), Vocabulary(tokenizer, len(tokenizer), [0])
+    filler, vocabulary = Filler(tokenizer, "auto", {}), Vocabulary(tokenizer, len(tokenizer), [0])
     file = "".join(f"{number};" for number in range(100_000))
     prompts = [filler.prompt(Gap(file[:at], file[at:], "prompt"), 1000, vocabulary) for at in range(300_000, 300_400)]
     for at, prompt in enumerate(prompts, 300_000):
@@ -100,7 +100,7 @@ def test_a_word_in_progress_is_taken_off_and_the_reply_must_start_with_it():
 
 
 PLAIN = byte_level()
-FILLER, VOCABULARY = Filler(PLAIN, "auto"), Vocabulary(PLAIN, len(PLAIN), [0])
+FILLER, VOCABULARY = Filler(PLAIN, "auto", {}), Vocabulary(PLAIN, len(PLAIN), [0])
 
 
 def cut(text, prefix, suffix, cuts=(), stops=(), **options):

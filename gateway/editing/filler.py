@@ -1,6 +1,6 @@
 """Build the prompt for a gap in a file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -29,9 +29,9 @@ class Gap:
 
 
 class Filler:
-    def __init__(self, tokenizer: Any, wanted: FormatName) -> None:
+    def __init__(self, tokenizer: Any, wanted: FormatName, named: Mapping[str, str]) -> None:
         vocabulary = tokenizer.get_vocab()
-        self._tokenizer, self.format = tokenizer, find_format(vocabulary, wanted)
+        self._tokenizer, self.format = tokenizer, find_format(vocabulary, wanted, named)
         self._ids = {
             text: vocabulary[text] for text in (self.format.markers if self.format else []) if text in vocabulary
         }

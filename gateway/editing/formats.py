@@ -1,6 +1,6 @@
 """The ways in which models are asked to fill in the middle."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -42,7 +42,16 @@ FORMATS: dict[str, FimFormat] = {
 }
 
 
-def find_format(vocabulary: Container[str], wanted: FormatName) -> FimFormat | None:
-    """The one that is wanted if the vocabulary has its markers, else the first whose markers it has."""
+def find_format(vocabulary: Container[str], wanted: FormatName, named: Mapping[str, str]) -> FimFormat | None:
+    """Return the wanted format, else the one whose markers the model's file names, else the first that is usable."""
+    if wanted == "none":
+        return None
     usable = {name: form for name, form in FORMATS.items() if all(marker in vocabulary for marker in form.needed)}
-    return None if wanted == "none" else usable.get(wanted) or next(iter(usable.values()), None)
+    if wanted in usable:
+        return usable[wanted]
+    own = [named.get(role, "") for role in ("prefix", "suffix", "middle")]
+    if not all(marker and marker in vocabulary for marker in own):
+        return next(iter(usable.values()), None)
+    repository = (named["repository"], named["file"]) if {"repository", "file"} <= named.keys() else None
+    known = (form for form in usable.values() if form.prefix == named["prefix"])
+    return next(known, FimFormat(own[0], own[1], own[2], tuple(named.values()), repository))

@@ -6,11 +6,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
 from swarm_core.checkpoints.configs import text_part
+from swarm_core.checkpoints.documents import read_generation_config, read_tokenizer
 from swarm_core.checkpoints.files import Extent, Files, read_bytes
 from swarm_core.checkpoints.tensors import Listed, Stored, Unreadable, extents, leaves, read
 from swarm_core.errors import SwarmgateError
@@ -23,6 +25,8 @@ SAMPLE_BYTES = 1024
 
 class Checkpoint(ABC):
     is_pickled = False
+    infill_markers: Mapping[str, str] = {}  # By role, where the files name them.
+    pooling_mode: str | None = None  # Of embeddings. None leaves it to the tokenizer's folder.
 
     def __init__(self, files: Files, whole_config: PreTrainedConfig) -> None:
         self.files, self.name = files, files.name
@@ -75,6 +79,14 @@ class Checkpoint(ABC):
         """Read a fetched tensor whole, as floats."""
         self.check_readable(name)
         return read(self.tensors[name], self.files)
+
+    def load_tokenizer(self) -> Any:
+        """Build transformers' tokenizer, with the chat template. That can take seconds, and servers need none."""
+        return read_tokenizer(self.files)
+
+    def generation_defaults(self) -> GenerationConfig:
+        """Return the model's own settings. The others stay None, so transformers' `top_k` of 50 never applies."""
+        return read_generation_config(self.files, self.config)
 
     def unreadable(self, how: str) -> SwarmgateError:
         return SwarmgateError(

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, TopPLogitsWarper
 
-from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.errors import SwarmgateError, UnavailableError, first_line
 from swarm_core.generation.nucleus import Nucleus
 from swarm_core.models.internals import logits_processors
@@ -59,16 +58,6 @@ class Sampling:
     processors: Sequence[LogitsProcessor] = ()  # Without state. They come after the config's, before its warpers.
     constraint: Constraint | None = None
     logprobs: int | None = None  # How many of the likeliest tokens to score, beside the one picked.
-
-
-def model_defaults(checkpoint: Checkpoint) -> GenerationConfig:
-    """The model's own settings. Those that it leaves out stay None, so transformers' `top_k` of 50 never applies."""
-    if (path := checkpoint.files.document("generation_config.json")) is None:
-        return GenerationConfig.from_model_config(checkpoint.config)
-    try:
-        return GenerationConfig.from_pretrained(path.parent)
-    except (OSError, ValueError, TypeError) as error:
-        raise SwarmgateError(f"Can't read {path}: {first_line(error)}. Repair it or delete it.") from error
 
 
 def sampling_config(defaults: GenerationConfig, asked: Mapping[str, Any]) -> Any:

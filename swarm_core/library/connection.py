@@ -10,7 +10,6 @@ from transformers import GenerationConfig
 from swarm_core.errors import SwarmgateError
 from swarm_core.generation.admission import Limits
 from swarm_core.generation.engine import Engine
-from swarm_core.generation.sampling import model_defaults
 from swarm_core.kernels.team import Team
 from swarm_core.library.bridge import Bridge
 from swarm_core.machine import usable_cores
@@ -67,7 +66,7 @@ class Connection:
         checkpoint = await open_as_in_swarm(servers, self._model, self._revision, allow_pickle=self._allow_pickle)
 
         def load() -> tuple[str, Ends, GenerationConfig]:
-            return checkpoint.fingerprint, Ends(checkpoint, Team(usable_cores())), model_defaults(checkpoint)
+            return checkpoint.fingerprint, Ends(checkpoint, Team(usable_cores())), checkpoint.generation_defaults()
 
         with ThreadPoolExecutor(1, "ends") as thread:
             fingerprint, ends, defaults = await asyncio.to_thread(load)

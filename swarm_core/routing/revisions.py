@@ -3,7 +3,8 @@
 import asyncio
 
 from swarm_core.checkpoints.checkpoint import Checkpoint
-from swarm_core.checkpoints.opening import as_folder, open_checkpoint
+from swarm_core.checkpoints.gguf.choices import may_mean
+from swarm_core.checkpoints.opening import HubName, is_local, open_checkpoint
 from swarm_core.errors import SwarmgateError
 from swarm_core.protocol.messages import Servers
 from swarm_core.tasks import within
@@ -13,15 +14,20 @@ HUB_S = 120
 
 def commit_in_use(servers: Servers, model: str) -> str | None:
     """The revision of a hub model that most of its servers hold."""
-    commits = sorted(record.commit for record in servers.values() if record.model == model and record.commit)
-    return max(commits, key=commits.count, default=None)
+    wanted, commits = HubName.parse(model), []
+    for record in servers.values():
+        repo, _, label = record.model.partition(":")
+        if record.commit and repo == wanted.repo and may_mean(wanted.choice, label):
+            commits.append(record.commit)
+    return max(sorted(commits), key=commits.count, default=None)
 
 
 async def open_as_in_swarm(
     servers: Servers, model: str, revision: str | None = None, disk_limit: int | None = None, allow_pickle: bool = False
 ) -> Checkpoint:
     """Unless told otherwise, take a hub model at the swarm's revision, even if the hub has a newer one."""
-    revision = revision or (None if as_folder(model) else commit_in_use(servers, model))
+    if not revision and not is_local(model):
+        revision = HubName.parse(model).revision or commit_in_use(servers, model)
     try:
         opening = asyncio.to_thread(open_checkpoint, model, revision, disk_limit, allow_pickle)
         return await within(HUB_S, opening)

@@ -65,7 +65,7 @@ function figures(model) {
 function notices(model) {
   const cure = element("code", `swarmgate serve MODEL --join INVITE --blocks ${model.missing[0]}`);
   const unoffered =
-    "This gateway has not loaded the model. If it is served from a folder, give the gateway --model FOLDER.";
+    "This gateway has not loaded the model. If it is served from a folder or a file, give that to the gateway's --model.";
   return [
     !model.complete &&
       element("p.notice", element("b", `No server holds blocks ${model.missing.join(", ")}.`), " Start one: ", cure),
