@@ -134,7 +134,7 @@ class Catalog:
                 loading.create_task(self._add_from_hub(record.model, commit, record.fingerprint, loading))
             elif loading:
                 log.warning(
-                    "Servers hold %r from a folder or a file. To offer it, give this gateway --model FOLDER or FILE.",
+                    "Servers hold %r from a folder or a file. To offer it, give this gateway --model PATH.",
                     record.model,
                 )
 

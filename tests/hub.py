@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 
 class Hub(ThreadingHTTPServer):
@@ -38,19 +39,19 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if api:
             files = [
-                {"type": "file", "path": p.name, "rfilename": p.name, "size": p.stat().st_size, "oid": etag(p)}
-                for p in folder.iterdir()
+                {"type": "file", "path": name, "rfilename": name, "size": file.stat().st_size, "oid": etag(file)}
+                for name, file in files_in(folder).items()
             ]
             answer = files if rest.startswith("/tree") else {"id": name, "sha": commit(folder), "siblings": files}
             return self.reply(200, {}, json.dumps(answer).encode())
         if name.startswith("gated/"):
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
-        return self.send_file(folder / rest.split("/", 3)[3])
+        return self.send_file(folder, unquote(rest.split("/", 3)[3]))
 
     do_HEAD = do_GET  # noqa: N815
 
-    def send_file(self, file):
-        headers = {"X-Repo-Commit": commit(file.parent)}
+    def send_file(self, folder, name):
+        file, headers = folder / name, {"X-Repo-Commit": commit(folder)}
         if not file.is_file():
             return self.reply(404, {} if self.server.is_mirror else headers | {"X-Error-Code": "EntryNotFound"})
         data, status = file.read_bytes(), 200
@@ -59,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
             start, stop, status = int(asked[1]), int(asked[2]) + 1, 206
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
         if self.command == "GET":
-            self.server.sent.append((file.name, start, stop))
+            self.server.sent.append((name, start, stop))
         cut = bool(asked) and stop - start > 20_000 and self.server.cuts > 0
         self.server.cuts -= cut
         return self.reply(status, headers | {"ETag": f'"{etag(file)}"'}, data[start:stop], cut)
@@ -76,10 +77,14 @@ class Handler(BaseHTTPRequestHandler):
         """Quiet."""
 
 
+def files_in(folder):
+    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
 def etag(file):
     return hashlib.sha1(file.read_bytes()).hexdigest()
 
 
 def commit(folder):
     """By content, since downloads are kept between runs under this name."""
-    return hashlib.sha1("".join(map(etag, sorted(folder.iterdir()))).encode()).hexdigest()
+    return hashlib.sha1("".join(map(etag, files_in(folder).values())).encode()).hexdigest()
