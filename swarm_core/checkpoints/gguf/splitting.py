@@ -26,7 +26,9 @@ UNNAMED = "default"  # What llama.cpp does for a file from before these names.
 _FAMILIES = {
     "gpt-2 phi-2 gigachat mellum exaone4 granite-docling trillion jais": Splitting((GPT2,)),
     "mpt olmo": Splitting((GPT2,), is_nfc=True),
-    "smollm starcoder refact codeshell exaone minerva-7b command-r": Splitting((r"\p{N}", GPT2)),
+    # llama.cpp splits off digits first for these two, but transformers doesn't for SmolLM2 or for Granite 3.
+    "smollm refact": Splitting((GPT2,)),
+    "starcoder codeshell exaone minerva-7b command-r": Splitting((r"\p{N}", GPT2)),
     "llama3 llama-v3 llama-bpe falcon3 midm-2.0": Splitting((PATTERNS["llama3"],), ignores_merges=True, adds_bos=True),
     "smaug-bpe glm4 glm5": Splitting((PATTERNS["llama3"],), ignores_merges=True),
     "dbrx chatglm-bpe": Splitting((PATTERNS["llama3"],)),

@@ -102,13 +102,18 @@ def _build(metadata: Metadata, name: str) -> Any:
         # The converter writes added runs of spaces plainly, where the merges need SentencePiece's spelling.
         tokens = [token if token.strip(" ") else SPACE * len(token) for token in tokens]
         backend, adds_bos = _sentencepiece(metadata, tokens), True
-    backend.add_tokens(_added_tokens(metadata, tokens, types))
+    added = _added_tokens(metadata, tokens, types)
+    backend.add_tokens(added)
+    adds_bos = bool(metadata.get(KEYS.ADD_BOS, adds_bos))
+    # A token with a role is no longer text, and some files fill a role that they don't use with any token.
+    markers, needed = {token.content for token in added}, ["eos_token", "bos_token"] if adds_bos else ["eos_token"]
+    roles = {role: text for role, key in NAMED_TOKENS.items() if (text := token_text(metadata, key))}
     return TokenizersBackend(  # type: ignore[no-untyped-call]
         tokenizer_object=backend,
         chat_template=_chat_template(metadata),
-        add_bos_token=bool(metadata.get(KEYS.ADD_BOS, adds_bos)),
+        add_bos_token=adds_bos,
         add_eos_token=bool(metadata.get(KEYS.ADD_EOS, False)),
-        **{role: text for role, key in NAMED_TOKENS.items() if (text := token_text(metadata, key))},
+        **{role: text for role, text in roles.items() if text in markers or role in needed},
     )
 
 
