@@ -149,7 +149,7 @@ class HttpSettings(LogSettings, ComputeSettings):
 
 class GatewaySettings(HttpSettings, JoinSettings):
     model: CommaSeparated = []
-    """A hub id or folder to offer; the first is the default. May be repeated (default: the swarm's hub models)."""
+    """A hub id, folder or GGUF to offer; the first is the default. May be repeated (default: the swarm's hub ones)."""
 
     memory: ByteSize | None = Field(None, gt=0)
     """Offer no more models than fit in this, such as 4GiB (default: 90 percent of what is free)."""

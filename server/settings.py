@@ -52,7 +52,7 @@ class TuningSettings(ComputeSettings):
 
 class ServerSettings(TuningSettings, NodeSettings):
     model: str
-    """A hub id or a folder."""
+    """A hub id or URL, a folder, FILE.gguf or owner/repo:Q4_K_M."""
 
     blocks: str | None = None
     """Hold these layers and never move: A:B, from A up to but without B (default: where the swarm is weakest)."""

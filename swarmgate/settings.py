@@ -12,7 +12,7 @@ from swarm_core.settings import JoinSettings, Quant, Settings, split_commas
 
 class UpSettings(HttpSettings, TuningSettings):
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    """A hub id or a folder (default: HuggingFaceTB/SmolLM2-360M-Instruct)."""
+    """A hub id or URL, a folder, FILE.gguf or owner/repo:Q4_K_M (default: HuggingFaceTB/SmolLM2-360M-Instruct)."""
 
     servers: int | None = Field(None, ge=1)
     """How many block servers share the model (default: 3)."""
@@ -23,7 +23,7 @@ class UpSettings(HttpSettings, TuningSettings):
 
 class PlanSettings(Settings):
     model: str
-    """A hub id or a folder."""
+    """A hub id or URL, a folder, FILE.gguf or owner/repo:Q4_K_M."""
 
     memory: Annotated[list[ByteSize], BeforeValidator(split_commas)] = Field(min_length=1, max_length=1024)
     """The memory that each machine gives its server, such as 24GiB,24GiB,16GiB."""
