@@ -271,7 +271,7 @@ def test_safetensors_come_before_gguf_unless_one_is_chosen(folder):
         ("our/tiny:F16", None, "no quantization 'F16'.*Q4_0, UD-Q8_K_XL"),
         ("our/typo:Q4_0", None, "No folder or hub model is called our/typo"),
         ("gated/tiny:Q4_0", None, "gated/tiny is gated"),
-        ("https://example.com/our/tiny", None, "neither a folder nor a hub id"),
+        ("https://127.0.0.1/our/tiny", None, "neither a folder nor a hub id"),
     ],
 )
 def test_a_wrong_name_is_explained(hub, repo, folder, monkeypatch, model, revision, message):

@@ -117,7 +117,7 @@ def test_gemma_adds_no_space_and_phi_3_one_after_each_marker():
 
 @KINDS
 def test_control_tokens_are_special_and_added_ones_are_text(kind):
-    control = "<\uff5cUser▁turn\uff5c>"
+    control = "<\uff5cUser\uff5c>"
     metadata = kind([control], ["<think>"], padding_token_id="a")
     size = len(metadata["tokenizer.ggml.tokens"])
     metadata["tokenizer.ggml.tokens"].append("[PAD]")
@@ -141,9 +141,10 @@ def test_a_reply_is_decoded_a_token_at_a_time(tokenizer, text):
 def test_a_grammar_is_enforced(kind):
     tokenizer = build_tokenizer(kind(eos_token_id="</s>"), "m")
     vocabulary = Vocabulary(tokenizer, len(tokenizer) + 5, [tokenizer.eos_token_id])
-    grammar, written = Grammar(vocabulary, "start: %json " + json.dumps({"const": {"ab": "é c"}}), "p"), []
+    schema = {"const": {"ab": "é c"}, "x-guidance": {"whitespace_flexible": False}}
+    grammar, written = Grammar(vocabulary, f"start: %json {json.dumps(schema)}", "p"), []
     while not written or not grammar.accept(written[-1]):
-        written.append(int(grammar.allowed().nonzero()[-1]))
+        written.append(int(grammar.allowed().nonzero()[0]))
         assert len(written) < 1000
     assert json.loads(tokenizer.decode(written, skip_special_tokens=True)) == {"ab": "é c"}
 

@@ -78,19 +78,18 @@ def open_checkpoint(
             kind = "file" if _as_gguf_file(model) else "folder"
             raise SwarmgateError(f"{model} is a {kind}, so it has no revisions. Leave --revision out.")
         return _open(*_find_local(model, allow_pickle), allow_pickle)
-    name = HubName.parse(model)
-    if SUFFIX.search(model) and name.repo == model:
+    if SUFFIX.search(model) and HubName.parse(model).repo == model:
         raise SwarmgateError(
             f"There is no file {model!r:.300}. Check the path; on the hub, name a model as owner/repo:Q4_K_M."
         )
-    return open_from_hub(str(name), revision or name.revision, disk_limit, allow_pickle)
+    return open_from_hub(model, revision, disk_limit, allow_pickle)
 
 
 def open_from_hub(model: str, revision: str | None, disk_limit: int | None, allow_pickle: bool) -> Checkpoint:
-    """Open `owner/repo` or `owner/repo:CHOICE`, even if this machine has a path of that name."""
-    repo, _, wanted = model.partition(":")
-    files = HubFiles(repo, revision, disk_limit)
-    chosen = _choose_gguf(files, wanted or None, repo, allow_pickle)
+    """Open a hub id or URL, even if this machine has a path of that name. Only the configured hub is contacted."""
+    repo, wanted, url_revision = HubName.parse(model)
+    files = HubFiles(repo, revision or url_revision, disk_limit)
+    chosen = _choose_gguf(files, wanted, repo, allow_pickle)
     if chosen:
         files.name = f"{repo}:{chosen.label}"
         if len(files.name) > MAX_NAME_LENGTH:
