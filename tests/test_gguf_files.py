@@ -271,7 +271,7 @@ def test_safetensors_come_before_gguf_unless_one_is_chosen(folder):
         ("our/tiny:F16", None, "no quantization 'F16'.*Q4_0, UD-Q8_K_XL"),
         ("our/typo:Q4_0", None, "No folder or hub model is called our/typo"),
         ("gated/tiny:Q4_0", None, "gated/tiny is gated"),
-        ("https://127.0.0.1/our/tiny", None, "neither a folder nor a hub id"),
+        ("https://127.0.0.2/our/tiny", None, "neither a folder nor a hub id"),
     ],
 )
 def test_a_wrong_name_is_explained(hub, repo, folder, monkeypatch, model, revision, message):
@@ -408,3 +408,12 @@ def test_flags_and_requests_may_name_a_model_as_it_was_opened(folder, whole, par
     Drafts([str(draft), f"{parts[0]}={whole}"], offered)
     with pytest.raises(SwarmgateError, match="which is not offered"):
         Drafts([f"{draft}={whole}"], offered)
+
+
+def test_safetensors_that_were_downloaded_without_a_listing_still_start_offline(hub, tmp_path):
+    hub.models["our/plain"] = save_model(tmp_path / "m")
+    fingerprint = open_checkpoint("our/plain").fingerprint
+    next((tmp_path / "home").rglob(downloads.LISTING)).unlink()
+    hub.shutdown()
+    hub.server_close()
+    assert open_checkpoint("our/plain").fingerprint == fingerprint
