@@ -1,8 +1,9 @@
 """Measure Swarmgate beside llama.cpp, and draw the ratios.
 
-python benchmarks/peer.py LLAMA_BIN GGUF_FOLDER [--model MODEL] [--cases one,three,far] [--plot ratios.svg]
+python benchmarks/peer.py LLAMA_BIN GGUF_FOLDER [--model MODEL] [--cases one,three,far,file,file-three] [--plot X.svg]
 
-GGUF_FOLDER holds NAME-F16.gguf, NAME-Q8_0.gguf and NAME-Q4_0.gguf for the model, and NAME-F16.gguf for the draft.
+GGUF_FOLDER holds NAME-F16.gguf and NAME-KIND.gguf for each of --kinds, and NAME-F16.gguf for the draft. In the cases
+"file" and "file-three" both sides serve those files; in the others, ours is the model as the hub has it.
 Subjects take turns on each of five prompts. A figure is the median, and a ratio the median of the prompts' ratios.
 """
 
@@ -104,6 +105,25 @@ class Run:
             wrong, decoded = rows["guessed"] - rows["accepted"], ROUNDS * self._options.tokens
             print(f"Lookup on prose: {wrong} wrong guesses in {rows['rows']} rows, for at most {decoded} tokens")
 
+    def file(self) -> None:
+        for kind in self._options.kinds.split(","):
+            with Stacks() as stacks:
+                gguf, programs = self._gguf(kind), self._options.programs
+                urls = {"ours": stacks.gateway(str(gguf), stacks.swarm(str(gguf), 1), "--no-speculation")}
+                urls["one slot"] = stacks.llama(programs, gguf, 0, "-np", 1, "-c", 1024)
+                self._compare(kind, prose, urls, {"decode": ("ours", "one slot")})
+                self._compare(kind, prefill, urls, {"prefill of 512": ("ours", "one slot")})
+                urls["eight slots"] = stacks.llama(programs, gguf, 0, "-np", 8, "-c", 8192)
+                self._compare(kind, eight_streams, urls, {"8 streams": ("ours", "eight slots")})
+
+    def file_three(self) -> None:
+        for kind in self._options.kinds.split(","):
+            with Stacks() as stacks:
+                gguf = str(self._gguf(kind))
+                urls = {"ours": stacks.gateway(gguf, stacks.swarm(gguf, 3), "--no-speculation")}
+                urls["rpc"] = self._rpc(stacks, kind=kind)
+                self._compare(kind, prose, urls, {"three servers, decode": ("ours", "rpc")})
+
     def far(self) -> None:
         with Stacks(rtt_ms=50) as stacks:
             invite, draft = stacks.swarm(self._model, 3), self._options.draft
@@ -122,8 +142,8 @@ class Run:
             self._compare("50 ms links", partial(edit, opening="```python"), urls, code_only)
             self._compare("50 ms links", prose, urls, proses)
 
-    def _rpc(self, stacks: Stacks, *flags: object) -> str:
-        return stacks.llama(self._options.programs, self._gguf("F16"), 3, "-np", 1, "-c", 2048, *flags)
+    def _rpc(self, stacks: Stacks, *flags: object, kind: str = "F16") -> str:
+        return stacks.llama(self._options.programs, self._gguf(kind), 3, "-np", 1, "-c", 2048, *flags)
 
     def _gguf(self, kind: str, model: str | None = None) -> Path:
         return Path(self._options.ggufs) / f"{(model or self._model).rpartition('/')[2]}-{kind}.gguf"
@@ -171,6 +191,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--cases", default="one,three,far")
+    parser.add_argument("--kinds", default="Q4_0,Q4_K_M,Q8_0", help="of the files that both sides serve")
     parser.add_argument("--tokens", type=int, default=64, help="most tokens in a reply, and twice that in an edit")
     parser.add_argument("--plain-peer", action="store_true", help="leave out llama.cpp's own speculation")
     parser.add_argument("--plot", type=Path)
@@ -178,7 +199,7 @@ def main() -> None:
     run = Run(options)
     print("| Case | Ours, tokens/s | The other's | Ratio | Its range |\n|---|---|---|---|---|")
     for case in options.cases.split(","):
-        {"one": run.one, "three": run.three, "far": run.far}[case]()
+        {"one": run.one, "three": run.three, "far": run.far, "file": run.file, "file-three": run.file_three}[case]()
     if options.plot:
         options.plot.write_text(plot(f"{options.model}: speed against llama.cpp. The line is parity.", run.ratios))
 

@@ -110,7 +110,7 @@ class ComputeSettings(Settings):
     """CPU threads to compute with (default: one for each core)."""
 
     quant: Quant = "none"
-    """none, int8 or int4: shrink the weights while loading, at some cost in quality (default: none)."""
+    """none, int8 or int4: round weights that are floats while loading, at some cost in quality (default: none)."""
 
     allow_pickle: bool = False
     """Read a model that has only pytorch_model.bin. Only tensors are unpickled, but trust its source."""

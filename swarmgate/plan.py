@@ -40,7 +40,7 @@ def print_plan(checkpoint: Checkpoint, memories: Sequence[int], quant: Quant, co
 
     weights = str(checkpoint.dtype).removeprefix("torch.")
     console.print(f"{checkpoint.name}: {count} blocks, {gib(sum(sizes.block_bytes) + sizes.ends_download)} in all.")
-    kept = weights if quant == "none" else quant
+    kept = ", ".join(sizes.formats)
     console.print(f"Precision: {kept} weights and a float32 cache, as on CPUs. A GPU's cache is {weights}.\n")
     console.print(table)
     gateway_memory = RUNTIME_BYTES + sizes.ends_memory

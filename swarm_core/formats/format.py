@@ -43,5 +43,6 @@ def to_torch(floats: Array) -> Tensor:
 
 def from_torch(floats: Tensor) -> Array:
     if floats.dtype == torch.bfloat16:
-        return floats.view(torch.int16).numpy().view(BFLOAT16)
+        bits: Array = floats.view(torch.int16).numpy().view(BFLOAT16)
+        return bits
     return floats.numpy()

@@ -44,7 +44,7 @@ def _fields(packed: Array, bits: int, run: int) -> Array:
 
 
 def _five_bits(records: Array) -> Array:
-    return _fields(records["low"], 4, 16) | np.unpackbits(records["high"], -1, bitorder="little") << 4
+    return _fields(records["low"], 4, 16) | _fields(records["high"], 1, 1) << 4
 
 
 def _less_32(six_bits: Array) -> Array:
@@ -64,11 +64,8 @@ def _with_minimums(records: Array, codes: Array) -> Unpacked:
     }
 
 
-def _k_form(name: str, bits: int, **switches: Any) -> Form:
-    return Form(name, bits, block=256, **{"group_scales": "int8"} | switches)
-
-
-WITH_MINIMUMS = {"has_offsets": True, "has_group_offsets": True}
+_k_form = partial(Form, block=256, group_scales="int8")
+_k_form_with_minimums = partial(_k_form, has_offsets=True, has_group_offsets=True)
 
 
 @_ggml_type(Form("Q8_0", 8, zero=128), scale="<f2", codes="32u1")
@@ -97,7 +94,7 @@ def _q5_1(records: Array) -> Unpacked:
 
 
 @_ggml_type(
-    _k_form("Q2_K", 2, group=16, group_scales="uint4", **WITH_MINIMUMS),
+    _k_form_with_minimums("Q2_K", 2, group=16, group_scales="uint4"),
     groups="16u1",
     codes="64u1",
     scale="<f2",
@@ -123,12 +120,12 @@ def _q3_k(records: Array) -> Unpacked:
     }
 
 
-@_ggml_type(_k_form("Q4_K", 4, **WITH_MINIMUMS), scale="<f2", minimum="<f2", groups="12u1", codes="128u1")
+@_ggml_type(_k_form_with_minimums("Q4_K", 4), scale="<f2", minimum="<f2", groups="12u1", codes="128u1")
 def _q4_k(records: Array) -> Unpacked:
     return _with_minimums(records, _fields(records["codes"], 4, 32))
 
 
-@_ggml_type(_k_form("Q5_K", 5, **WITH_MINIMUMS), scale="<f2", minimum="<f2", groups="12u1", high="32u1", low="128u1")
+@_ggml_type(_k_form_with_minimums("Q5_K", 5), scale="<f2", minimum="<f2", groups="12u1", high="32u1", low="128u1")
 def _q5_k(records: Array) -> Unpacked:
     return _with_minimums(records, _fields(records["low"], 4, 32) | _fields(records["high"], 1, 32) << 4)
 

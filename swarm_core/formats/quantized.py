@@ -24,7 +24,7 @@ E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
 E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 SMALLEST_BLOCK, LARGEST_BLOCK = 32, 256
 NO_INPUT = -1
-E4M3_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
+E4M3_VALUES: Array = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
 # Packed codes are split into planes of these widths, lowest bits first, so that none straddles a byte.
 PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 

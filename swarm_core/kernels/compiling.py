@@ -100,7 +100,9 @@ def kernel(function: Function) -> Function:
 def callback(function: Callable[..., Any], name: str, signature: Any) -> Any:
     """Compile a kernel that others call by its `address`. Closures of one function each need a name of their own."""
     function.__name__ = function.__qualname__ = name
-    compiled = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy", "_nrt": False})
+    compiled: Any = CFunc(
+        function, (signature.args, signature.return_type), {}, {"error_model": "numpy", "_nrt": False}
+    )
     _keep_on_disk(compiled)
     # numba's own key would cover the closure's instructions, which get a new id in every process.
     compiled._cache._index_key = lambda _, codegen: (name, codegen.magic_tuple())

@@ -101,7 +101,7 @@ class Avx2(Dots):
 class AvxVnni(Dots):
     """vpdpbusd adds four products of an unsigned byte and a signed one to each word."""
 
-    tile_panels = (1, 1, 1, 1)
+    tile_panels: tuple[int, ...] = (1, 1, 1, 1)
     bits = 256
     look_up = Avx2.look_up
 
@@ -164,7 +164,10 @@ class Smmla(Sdot):
                 for total, panel in zip(totals, panels, strict=True):
                     total[:] = [self._add_square(*half, given) for half in zip(total, panel, strict=True)]
         apart = [
-            [vectors.shuffle(*total, [together.index(row * 16 + lane) for lane in range(16)]) for total in totals]
+            [
+                vectors.shuffle(total[0], total[1], [together.index(row * 16 + lane) for lane in range(16)])
+                for total in totals
+            ]
             for totals in pairs
             for row in range(2)
         ]

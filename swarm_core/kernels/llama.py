@@ -55,12 +55,12 @@ class Rows(NamedTuple):
 
 
 class Scratch(NamedTuple):
+    inputs: Array  # [forms, tokens, bytes], for a product
     normed: Array  # [tokens, ...]
     qkv: Array
     attended: Array
     gate_up: Array
     gated: Array
-    inputs: Array  # [forms, tokens, bytes], for a product
     queries: Array  # [members, rows of a run, ...]
     scores: Array
     mixed: Array

@@ -18,7 +18,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from swarm_core.formats.quantized import BFLOAT16, FLOAT16, PLANES, Form
+from swarm_core.formats.quantized import FLOAT16, FLOAT32, PLANES, Form
 from swarm_core.kernels.compiling import instruction
 from swarm_core.kernels.dots import best_dots
 from swarm_core.kernels.rounding import MINUS_CODES_AT, RECORD_BYTES, RECORD_INPUTS, SCALE_AT, VALUES_AT
@@ -177,8 +177,9 @@ class _Tile:
         return scale, offset
 
     def _floats(self, header: Any, offset: int) -> Any:
-        load = {FLOAT16: self.vectors.halves, BFLOAT16: self.vectors.bfloats}
-        return load.get(self.form.scale_type, partial(self.vectors.load, FLOATS))(header, offset)
+        if self.form.scale_type == FLOAT32:
+            return self.vectors.load(FLOATS, header, offset)
+        return (self.vectors.halves if self.form.scale_type == FLOAT16 else self.vectors.bfloats)(header, offset)
 
     def _add_product(self, total: Any, one: Any, other: Any) -> None:
         self.builder.store(self.vectors.multiply_add(one, other, self.builder.load(total)), total)

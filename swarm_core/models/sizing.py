@@ -1,5 +1,8 @@
 """How much memory a model's parts take, from its metadata alone."""
 
+import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,7 +10,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from swarm_core.checkpoints.checkpoint import Checkpoint
-from swarm_core.checkpoints.tensors import memory_needed
+from swarm_core.checkpoints.tensors import Listed, Stored, leaves, memory_needed
 from swarm_core.kernels.quantizing import head_quant, rounded_layout
 from swarm_core.models.skeleton import Skeleton, context_length
 from swarm_core.models.weights import Parameters
@@ -28,6 +31,7 @@ class Sizes:
     context: int
     block_cache: int  # Bytes for one token in one block.
     output_cache: int  # Bytes for one token's kept output.
+    formats: tuple[str, ...] = ()  # Of the blocks' matrices as they are packed, the commonest first.
 
     def token_bytes(self, blocks: int) -> int:
         return blocks * self.block_cache + self.output_cache
@@ -41,7 +45,7 @@ class Sizes:
     def useful_cache(self, blocks: int) -> int:
         return min(self.context, USEFUL_TOKENS) * self.token_bytes(blocks)
 
-    def blocks_that_fit(self, memory: int, cache: int | None = None, disk: float = float("inf")) -> int:
+    def blocks_that_fit(self, memory: int, cache: int | None = None, disk: float = math.inf) -> int:
         """Beside `cache` bytes, or else a useful cache."""
         return sum(
             self.weight_bytes(blocks) + (cache or self.useful_cache(blocks)) <= memory - RUNTIME_BYTES
@@ -73,6 +77,15 @@ def cached_per_token(config: PreTrainedConfig) -> int:
     return int(2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim)
 
 
+def _formats(tensors: Iterable[Listed], quant: Quant) -> tuple[str, ...]:
+    """Return the names of the formats that hold at least a hundredth of these weights."""
+    weights = Counter[str]()
+    for leaf in (leaf for tensor in tensors for leaf in leaves(tensor)):
+        if isinstance(leaf, Stored) and len(leaf.shape) > 1:
+            weights[rounded_layout(leaf.layout, quant).name] += math.prod(leaf.shape)
+    return tuple(name for name, count in weights.most_common() if 100 * count >= weights.total())
+
+
 def measure_sizes(checkpoint: Checkpoint, arithmetic: torch.dtype = torch.float32, quant: Quant = "none") -> Sizes:
     config, skeleton = checkpoint.config, Skeleton(checkpoint.config)
     parameters = Parameters(checkpoint, skeleton)
@@ -96,4 +109,5 @@ def measure_sizes(checkpoint: Checkpoint, arithmetic: torch.dtype = torch.float3
         context=context_length(config),
         block_cache=cached_per_token(config) * arithmetic.itemsize,
         output_cache=config.hidden_size * 4,
+        formats=_formats((checkpoint.tensors[name] for names in blocks for name in names), quant),
     )

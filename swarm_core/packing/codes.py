@@ -24,6 +24,7 @@ class Floats:
         self._weights = torch.empty(stack.count, stack.outputs, stack.depth, dtype=dtype, device=device)
         for index, first, rows in stack.chunks():
             self._weights[index, first : first + len(rows)] = torch.from_numpy(widen(rows))
+        self.nbytes = self._weights.nbytes
 
     def apply(self, x: Tensor, bias: Tensor | None, index: int = 0) -> Tensor:
         return linear(x, self._weights[index], bias)
@@ -45,10 +46,7 @@ class Codes:
                     shape = (stack.count, stack.outputs, array.shape[1])
                     self._arrays[name] = torch.empty(shape, dtype=array.dtype, device=device)
                 self._arrays[name][index, first : first + len(rows)] = array
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._arrays.values())
+        self.nbytes = sum(array.nbytes for array in self._arrays.values())
 
     def apply(self, x: Tensor, bias: Tensor | None, index: int = 0) -> Tensor:
         weights = self._widened({name: array[index] for name, array in self._arrays.items()}).to(x.dtype)

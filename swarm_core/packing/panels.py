@@ -1,5 +1,8 @@
 """Matrices in panels of 16 outputs, for our CPU kernels. `kernels/tile.py` and `quantized_tile.py` give the layouts."""
 
+from functools import reduce
+from operator import or_
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,10 +23,10 @@ class Panels:
         layout, (depth, panel_bytes) = stack.layout, _panel_size(stack)
         self.outputs, self.depth = stack.outputs, stack.depth
         memory = weight_array(bytes_for(stack)) if memory is None else memory
-        self.memory = memory.reshape(stack.count, -1, panel_bytes)
+        self.nbytes, self._memory = memory.nbytes, memory.reshape(stack.count, -1, panel_bytes)
         self._columns: dict[int, Array] = {}
         for index, first, rows in stack.chunks():
-            self.memory[index, first // PANEL : padded(first + len(rows)) // PANEL] = _as_panels(rows)
+            self._memory[index, first // PANEL : padded(first + len(rows)) // PANEL] = _as_panels(rows)
             if isinstance(rows, Quantized) and (rows.columns is not None or depth != stack.depth):
                 columns = np.arange(stack.depth) if rows.columns is None else rows.columns
                 self._columns[index] = np.pad(columns, (0, depth - len(columns)), constant_values=NO_INPUT).astype(
@@ -34,7 +37,7 @@ class Panels:
         self.matrices = np.array(
             [
                 (product, panels.ctypes.data, *panels.shape, depth, addresses.get(index, 0), rounds)
-                for index, panels in enumerate(self.memory)
+                for index, panels in enumerate(self._memory)
             ],
             MATRIX,
         )
@@ -88,17 +91,15 @@ def _as_panels(rows: Rows) -> Array:
     steps = (len(rows), blocks, form.block // STEP)
     floats = np.stack([one.astype(form.scale_type) for one in (rows.scales, rows.offsets) if one is not None], -1)
     header = _outputs_last(floats.view(f"u{floats.itemsize}"))
-    small = [one.view(np.uint8) for one in (rows.group_scales, rows.group_offsets) if one is not None]
+    small: list[Array] = [one.view(np.uint8) for one in (rows.group_scales, rows.group_offsets) if one is not None]
     if form.group_scales == "uint4" and form.has_group_offsets:
         small = [small[0] | small[1] << 4]
     parts = [_outputs_last(np.stack(small, -1).reshape(*steps, -1))] if small else []
     # A word holds a quad, so four codes move at once.
     quads, low_bits = np.ascontiguousarray(rows.codes).view(np.uint32).reshape(*steps, STEP // QUAD), 0
     for width in PLANES[form.bits]:
-        fields, plane = quads >> low_bits & ((1 << width) - 1) * 0x01010101, np.uint32(0)
-        for field in range(8 // width):
-            plane = plane | fields[..., field :: 8 // width] << field * width
-        parts.append(_outputs_last(np.asarray(plane)))
+        fields, per_byte = quads >> low_bits & ((1 << width) - 1) * 0x01010101, 8 // width
+        parts.append(_outputs_last(reduce(or_, (fields[..., at::per_byte] << at * width for at in range(per_byte)))))
         low_bits += width
     body = np.concatenate([part.reshape(*part.shape[:3], -1).view(np.uint8) for part in parts], -1)
     by_block = [part.reshape(len(part), blocks, -1).view(np.uint8) for part in (header, body)]

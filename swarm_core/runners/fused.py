@@ -52,7 +52,9 @@ class FusedRunner:
         loader = _Loader(checkpoint, skeleton, span, hardware.quant, progress)
         self._layers = layers = loader.layers()
         self._panels = loader.panels  # The layers have only their addresses.
-        self._room = np.max([room_for_inputs(matrices) for matrices in layers[: len(MATRICES)]], 0)
+        self._room = np.max(
+            [room_for_inputs(matrices) for matrices in (layers.qkv, layers.output, layers.gate_up, layers.down)], 0
+        )
         rotary = skeleton.model.get_submodule("model.rotary_emb")
         self._frequencies = rotary.get_buffer("inv_freq").numpy()
         self._rope_scale = np.float32(getattr(rotary, "attention_scaling", 1))
@@ -102,13 +104,13 @@ class FusedRunner:
         layers = self._layers
         run_rows = min(count, self._run_tokens) * layers.heads // layers.kv_heads
         width, attended, inner = self._depths
-        per_token = [width, 2 * layers.value_column - layers.key_column, attended, 2 * padded(inner), inner]
-        per_member = [layers.head_dim, pages * PAGE_TOKENS, padded(layers.head_dim)]
-        return Scratch(
-            *(np.empty((count, size), np.float32) for size in per_token),
-            np.empty((self._room[0], count, self._room[1]), np.uint8),
-            *(np.empty((self._team.size, run_rows, size), np.float32) for size in per_member),
-        )
+        qkv = 2 * layers.value_column - layers.key_column
+        per_token = [(count, size) for size in (width, qkv, attended, 2 * padded(inner), inner)]
+        sizes = (layers.head_dim, pages * PAGE_TOKENS, padded(layers.head_dim))
+        floats = [
+            np.empty(shape, np.float32) for shape in per_token + [(self._team.size, run_rows, size) for size in sizes]
+        ]
+        return Scratch(np.empty((self._room[0], count, self._room[1]), np.uint8), *floats)
 
 
 def _by_head(pages: Array) -> Array:
