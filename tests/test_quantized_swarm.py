@@ -24,7 +24,7 @@ from tests.test_speculation import Oracle, far_gateway
 # As in a Q4_K_M file, one layer has several types. Here an expert's gate and its up projection differ too.
 MIXED = {
     "*attn_v*": "Q6_K",
-    "*attn_k*": "F16",
+    "*0.attn_k*": "F16",
     "*ffn_up*": "Q5_0",
     "*1.ffn_down*": "Q8_0",
     "output*": "Q6_K",

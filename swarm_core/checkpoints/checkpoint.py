@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers import GenerationConfig, PreTrainedConfig
@@ -27,6 +27,17 @@ class Checkpoint(ABC):
     is_pickled = False
     infill_markers: Mapping[str, str] = {}  # By role, where the files name them.
     pooling_mode: str | None = None  # Of embeddings. None leaves it to the tokenizer's folder.
+
+    _arguments: tuple[Any, ...]
+
+    def __new__(cls, *arguments: Any) -> Self:
+        checkpoint = super().__new__(cls)
+        checkpoint._arguments = arguments
+        return checkpoint
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
+        """A rank's process opens the checkpoint again, since its tensors hold functions that can't be pickled."""
+        return type(self), self._arguments
 
     def __init__(self, files: Files, whole_config: PreTrainedConfig) -> None:
         self.files, self.name = files, files.name
