@@ -17,7 +17,8 @@ class Drafts:
         """`chosen` are the only models that will be offered, if that is known."""
         self._is_only_model, self._drafts = len(chosen) == 1, []
         for text in given:
-            model, _, draft = ("", "", text) if is_local(text) else text.rpartition("=")
+            pair = text.removesuffix("?download=true")  # The hub's download links end in this.
+            model, _, draft = ("", "", text) if is_local(text) else pair.rpartition("=")
             self._drafts.append((model_id("--draft", model.strip(), chosen), open_checkpoint(draft.strip())))
 
     def for_model(self, model: Model) -> Checkpoint | None:

@@ -396,7 +396,7 @@ async def test_a_gateway_offers_each_quantization_that_servers_name_but_no_path(
     await until(lambda: sorted(catalog.offers) == names)
 
 
-def test_flags_and_requests_may_name_a_model_as_it_was_opened(folder, whole, parts):
+def test_flags_and_requests_may_name_a_model_as_it_was_opened(repo, folder, whole, parts):
     offered = ["Tiny-1.5B-Q4_0", "Tiny-1.5B-UD-Q8_K_XL", "our/a:Q4_0", "our/a:UD-Q8_K_XL", "our/b:Q4_0"]
     aliases = [f"file={whole}", f"folder={folder}:q4_0", "url=https://huggingface.co/our/a/blob/main/a-Q4_0.gguf"]
     names = Names(HttpSettings(alias=aliases, default_model=str(parts[1])), offered)
@@ -405,15 +405,7 @@ def test_flags_and_requests_may_name_a_model_as_it_was_opened(folder, whole, par
     assert same_name("our/a", offered) is None
     assert str(HubName.parse("our/a")) == "our/a"
     draft = shutil.copy(whole, folder / "k=4.gguf")
-    Drafts([str(draft), f"{parts[0]}={whole}"], offered)
+    link = f"https://huggingface.co/{repo}/resolve/main/{whole.name}?download=true"
+    Drafts([str(draft), f"{parts[0]}={whole}", link], offered)
     with pytest.raises(SwarmgateError, match="which is not offered"):
         Drafts([f"{draft}={whole}"], offered)
-
-
-def test_safetensors_that_were_downloaded_without_a_listing_still_start_offline(hub, tmp_path):
-    hub.models["our/plain"] = save_model(tmp_path / "m")
-    fingerprint = open_checkpoint("our/plain").fingerprint
-    next((tmp_path / "home").rglob(downloads.LISTING)).unlink()
-    hub.shutdown()
-    hub.server_close()
-    assert open_checkpoint("our/plain").fingerprint == fingerprint

@@ -122,14 +122,11 @@ def _find_local(model: str, allow_pickle: bool) -> tuple[Files, str | None]:
 
 def _choose_gguf(files: Files, wanted: str | None, place: str, allow_pickle: bool) -> _Chosen | None:
     """Choose a GGUF model if one is wanted, or if there are no weights in transformers' layout."""
-    try:
-        names = files.names()
-    except SwarmgateError:
-        if wanted or not files.document("config.json"):
-            raise
-        return None  # Such a model needs no list, so one that was downloaded without it still starts offline.
-    choices, weights = quantizations(names), (SAFETENSORS, PICKLE) if allow_pickle else (SAFETENSORS,)
-    if not wanted and (not choices or any(name.removesuffix(".index.json") in weights for name in names)):
+    weights = (SAFETENSORS, PICKLE) if allow_pickle else (SAFETENSORS,)
+    if not wanted and any(files.has_weights(name) or files.has_weights(f"{name}.index.json") for name in weights):
+        return None
+    choices = quantizations(files.names())
+    if not wanted and not choices:
         return None
     label = choose(choices, wanted, place)
     return _Chosen(label, choices[label])
