@@ -1,0 +1,159 @@
+"""A tiny model of each family, converted by llama.cpp's own converter, gives transformers' logits.
+
+LLAMA_CPP names a checkout of llama.cpp. Settings differ from the defaults, so that one that is dropped shows.
+"""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, GPT2Tokenizer
+
+from swarm_core.checkpoints.opening import open_checkpoint
+from swarm_core.models.ends import Ends
+from swarm_core.models.tiny import random_model, tiny_config
+from swarm_core.runners.interface import Segment
+from swarm_core.runners.loading import choose_runner
+from tests.gguf_files import MERGES, NARROW, TOKENS
+from tests.test_parity import HARDWARE
+
+LLAMA_CPP = Path(os.environ.get("LLAMA_CPP", "")).expanduser().resolve()
+SPECIAL_TOKENS = ["<|endoftext|>", "[gMASK]", "<|user|>", "<|observation|>"]  # GLM's converter looks these up.
+USUAL = {"num_hidden_layers": 4, "num_key_value_heads": 2, "rms_norm_eps": 0.01, "max_position_embeddings": 256}
+
+
+def rope(kind="default", **values):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 300.0, **values}}
+
+
+def yarn(**values):
+    return rope("yarn", factor=4.0, original_max_position_embeddings=64, beta_fast=8.0, beta_slow=2.0, **values)
+
+
+TIED = {"tie_word_embeddings": True}
+LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
+FACTORS = {"short_factor": [1 + pair / 4 for pair in range(48)], "long_factor": [4.0] * 48}
+LONGROPE = rope("longrope", partial_rotary_factor=0.75, **{name: values[:36] for name, values in FACTORS.items()})
+GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 8.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1}
+GRANITE4 = {"layer_types": ["attention"] * 4, "position_embedding_type": "rope", "mamba_d_head": 64}
+HYBRID = rope(partial_rotary_factor=0.5) | {"layer_types": ["linear_attention", "full_attention"] * 2}
+SIX_VALUE_HEADS = {"linear_num_value_heads": 6, "linear_value_head_dim": 32}
+GROUPS = {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 1.5, "first_k_dense_replace": 1}
+GEMMA_ROPE = {
+    "rope_parameters": {
+        "full_attention": rope("linear", factor=8.0)["rope_parameters"],
+        "sliding_attention": rope(rope_theta=50.0)["rope_parameters"],
+    }
+}
+# Name: the family, the switches of its config, and sizes.
+CASES = {
+    "llama": ("llama", rope("linear", factor=2.0) | {"attention_bias": True, "mlp_bias": True}, {"head_dim": 32}),
+    "llama 3.1": ("llama", LLAMA3 | TIED, {}),
+    "mistral": ("mistral", {"sliding_window": None}, {}),
+    "mixtral": ("mixtral", {}, {}),
+    "ministral3": ("ministral3", yarn(mscale=1.0, mscale_all_dim=0.5, llama_4_scaling_beta=0.5), {}),
+    "qwen2": ("qwen2", yarn(attention_factor=1.3) | TIED, {}),
+    "qwen2_moe": ("qwen2_moe", {}, {"moe_intermediate_size": 32}),
+    "qwen3": ("qwen3", yarn(), {"head_dim": 32}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}, {"moe_intermediate_size": 32}),
+    "qwen3_next": ("qwen3_next", HYBRID, SIX_VALUE_HEADS),
+    "qwen3_5": ("qwen3_5_text", HYBRID | TIED, SIX_VALUE_HEADS),
+    "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID, SIX_VALUE_HEADS | {"moe_intermediate_size": 32}),
+    "gemma3": ("gemma3_text", GEMMA_ROPE | {"num_hidden_layers": 7, "final_logit_softcapping": 3.0}, {}),
+    "gemma3 27B": ("gemma3_text", GEMMA_ROPE | {"num_hidden_layers": 62}, {"head_dim": 8}),
+    "granite": ("granite", GRANITE | TIED, {}),
+    "granite 4": ("granitemoehybrid", GRANITE | GRANITE4 | {"num_local_experts": 0, "num_experts_per_tok": 0}, {}),
+    "granitemoe": ("granitemoe", GRANITE, {}),
+    "granitemoeshared": ("granitemoeshared", GRANITE | {"shared_intermediate_size": 1}, {"intermediate_size": 32}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}, {}),
+    "phi3": ("phi3", {"sliding_window": 2047}, {}),
+    "phi3 longrope": ("phi3", LONGROPE | TIED | {"original_max_position_embeddings": 128}, {}),
+    "gpt_oss": ("gpt_oss", yarn(truncate=False), {}),
+    "glm4_moe": ("glm4_moe", GROUPS | {"use_qk_norm": True, "attention_bias": True}, {"head_dim": 32}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        GROUPS | yarn(mscale=0.7, mscale_all_dim=0.7) | {"num_key_value_heads": 128, "n_shared_experts": 2},
+        {"v_head_dim": 32},
+    ),
+    "minimax_m2": ("minimax_m2", rope(partial_rotary_factor=0.5) | {"rotary_dim": 64}, {}),
+}
+# The first part of the names of a block that predicts a further token.
+PREDICTING = {"glm4_moe": "model.layers.4.", "deepseek_v3": "model.layers.4."}
+PREDICTING |= dict.fromkeys(["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"], "mtp.layers.0.")
+
+
+@pytest.fixture(scope="module")
+def convert():
+    if not (LLAMA_CPP / "convert_hf_to_gguf.py").is_file():
+        pytest.fail("Set LLAMA_CPP to a checkout of llama.cpp.", pytrace=False)
+    command = [sys.executable, Path(__file__).with_name("convert_to_gguf.py"), LLAMA_CPP]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as converter:
+
+        def run(folder, *options):
+            path = folder.with_suffix(".gguf")
+            print(json.dumps([str(folder), "--outfile", str(path), *options]), file=converter.stdin, flush=True)
+            assert converter.stdout.readline() == "0\n"
+            return path
+
+        yield run
+
+
+def build(case):
+    family, switches, sizes = CASES[case]
+    config = tiny_config(AutoConfig.for_model(family, **copy.deepcopy(USUAL | rope() | switches)), None)
+    config.update({name: size for name, size in NARROW.items() if getattr(config, name, None)})
+    config.update(sizes | {"vocab_size": len(TOKENS) + len(SPECIAL_TOKENS)})
+    return random_model(config, torch.float32)
+
+
+def save(model, folder):
+    """Save the model as its family's are published."""
+    model.save_pretrained(folder)
+    vocabulary = {token: number for number, token in enumerate(TOKENS)}
+    tokenizer = GPT2Tokenizer(vocabulary, [tuple(merge.split()) for merge in MERGES])
+    tokenizer.add_tokens(SPECIAL_TOKENS, special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    if prefix := PREDICTING.get(model.config.model_type):
+        tensors = load_file(folder / "model.safetensors")
+        last = {name: tensor for name, tensor in tensors.items() if ".layers.3." in name}
+        tensors |= {prefix + name.partition(".layers.3.")[2]: tensor.clone() for name, tensor in last.items()}
+        save_file(tensors, folder / "model.safetensors")
+    if model.config.model_type == "granitemoehybrid":  # transformers renames the kinds of layer.
+        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | GRANITE4))
+    return folder
+
+
+def assert_logits(path, model, tolerance, may_fuse=True):
+    tokens = torch.randint(len(TOKENS), (90,), generator=torch.Generator().manual_seed(1))
+    expected = model(tokens[None], use_cache=False).logits[0]
+    checkpoint = open_checkpoint(str(path))
+    blocks, ends = range(checkpoint.block_count), Ends(checkpoint, HARDWARE.team)
+    runner = choose_runner(checkpoint, HARDWARE, may_fuse)(checkpoint, blocks, HARDWARE)
+    hidden = runner.run(ends.embed(tokens.tolist(), range(len(tokens))), [Segment(0, len(tokens), [0, 1, 2])], blocks)
+    torch.testing.assert_close(ends.logits(hidden), expected, rtol=0, atol=tolerance * float(expected.abs().max()))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_converted_model_gives_the_original_logits(case, convert, tmp_path):
+    model = build(case)
+    path = convert(save(model, tmp_path / "model"), "--outtype", "f32")
+    assert_logits(path, model, tolerance=2e-4)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case != "gemma3 27B"])
+def test_a_model_converted_to_q8_0_with_fused_tensors_does_too(case, convert, tmp_path):
+    """Its weights are ones that Q8_0 holds exactly, however they are laid out, so no rounding hides a mistake."""
+    model = build(case)
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            weight.copy_(weight.sign() * 127 / 1024)
+    path = convert(save(model, tmp_path / "model"), "--outtype", "q8_0", "--fuse-gate-up-exps", "--fuse-qkv")
+    assert gguf.GGMLQuantizationType.Q8_0 in {tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
+    assert_logits(path, model, tolerance=2e-3, may_fuse=False)  # The fused runner rounds activations.
