@@ -42,7 +42,7 @@ LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, o
 FACTORS = {"short_factor": [1 + pair / 4 for pair in range(48)], "long_factor": [4.0] * 48}
 LONGROPE = rope("longrope", partial_rotary_factor=0.75, **{name: values[:36] for name, values in FACTORS.items()})
 GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 8.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1}
-GRANITE4 = {"layer_types": ["attention"] * 4, "position_embedding_type": "rope", "mamba_d_head": 64}
+GRANITE4 = {"layer_types": ["attention"] * 4, "position_embedding_type": "rope"}
 HYBRID = rope(partial_rotary_factor=0.5) | {"layer_types": ["linear_attention", "full_attention"] * 2}
 SIX_VALUE_HEADS = {"linear_num_value_heads": 6, "linear_value_head_dim": 32}
 GROUPS = {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 1.5, "first_k_dense_replace": 1}

@@ -17,10 +17,11 @@ from tests.tiny import BLOCKS, TEMPLATE
 # By transformers' `model_type`.
 ARCHITECTURES = {
     **dict.fromkeys(["llama", "mixtral"], "llama"),
+    **dict.fromkeys(["mistral", "ministral3"], "mistral3"),
     **dict.fromkeys(["granitemoe", "granitemoeshared"], "granitemoe"),
     **{name: name for name in ["qwen2", "qwen3", "granite", "smollm3", "phi3"]},
     **{name: name.replace("_", "") for name in ["qwen2_moe", "qwen3_moe", "qwen3_next", "glm4_moe"]},
-    **{"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "gemma3_text": "gemma3", "ministral3": "mistral3"},
+    **{"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "gemma3_text": "gemma3"},
     **{"gpt_oss": "gpt-oss", "deepseek_v3": "deepseek2", "minimax_m2": "minimax-m2"},
 }
 PERMUTED = ("llama", "mistral3", "granite", "granitemoe", "smollm3")

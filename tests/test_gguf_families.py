@@ -84,7 +84,9 @@ def test_a_family_is_its_model_and_stays_quantized(path, family):
 
 def test_every_type_keeps_its_place_in_reordered_rows_and_columns(path):
     kinds = [name for name, each in FORMATS.items() if isinstance(each.layout, Form)]
-    names = [f"blk.{block}.{name}.weight" for name in ("ssm_out", "attn_qkv", "ffn_up", "ffn_down") for block in range(3)]
+    names = [
+        f"blk.{block}.{name}.weight" for name in ("ssm_out", "attn_qkv", "ffn_up", "ffn_down") for block in range(3)
+    ]
     types = dict(zip([*names[: len(kinds) - 1], "*"], sorted(kinds, key=lambda kind: "K" not in kind), strict=True))
     saved = save_gguf(path, "qwen3_5_text", types, sizes=WIDE)
     assert_stays_quantized(assert_same_model(*saved), saved.model)
@@ -106,10 +108,16 @@ def unstack_experts(tensors):
 
 
 OTHER_LAYOUTS = {
-    "fused experts": ("qwen3_moe", join("ffn_gate_up_exps.weight", "ffn_gate_exps.weight", "ffn_up_exps.weight", axis=1)),
+    "fused experts": (
+        "qwen3_moe",
+        join("ffn_gate_up_exps.weight", "ffn_gate_exps.weight", "ffn_up_exps.weight", axis=1),
+    ),
     "fused attention": ("llama", join("attn_qkv.weight", "attn_q.weight", "attn_k.weight", "attn_v.weight")),
     "fused biases": ("qwen2", join("attn_qkv.bias", "attn_q.bias", "attn_k.bias", "attn_v.bias")),
-    "fused gate": ("qwen3_5_text", join("attn_qkv_gate.weight", "attn_qkv.weight", "attn_gate.weight", blocks=range(3))),
+    "fused gate": (
+        "qwen3_5_text",
+        join("attn_qkv_gate.weight", "attn_qkv.weight", "attn_gate.weight", blocks=range(3)),
+    ),
     "a tensor for each expert": ("mixtral", unstack_experts),
 }
 
