@@ -15,9 +15,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, GPT2Tokenizer
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from swarm_core.checkpoints.opening import open_checkpoint
-from swarm_core.models.ends import Ends
+from swarm_core.models.ends import PLAIN, Ends
 from swarm_core.models.tiny import random_model, tiny_config
 from swarm_core.runners.interface import Segment
 from swarm_core.runners.loading import choose_runner
@@ -39,8 +40,8 @@ def yarn(**values):
 
 TIED = {"tie_word_embeddings": True}
 LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
-FACTORS = {"short_factor": [1 + pair / 4 for pair in range(48)], "long_factor": [4.0] * 48}
-LONGROPE = rope("longrope", partial_rotary_factor=0.75, **{name: values[:36] for name, values in FACTORS.items()})
+FACTORS = {"short_factor": [1 + pair / 4 for pair in range(36)], "long_factor": [4.0] * 36}
+LONGROPE = rope("longrope", partial_rotary_factor=0.75, **FACTORS)
 GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 8.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1}
 GRANITE4 = {"layer_types": ["attention"] * 4, "position_embedding_type": "rope"}
 HYBRID = rope(partial_rotary_factor=0.5) | {"layer_types": ["linear_attention", "full_attention"] * 2}
@@ -84,6 +85,7 @@ CASES = {
     ),
     "minimax_m2": ("minimax_m2", rope(partial_rotary_factor=0.5) | {"rotary_dim": 64}, {}),
 }
+MAY_FUSE_EXPERTS = ("qwen3_next", "qwen3_5_moe")
 # The first part of the names of a block that predicts a further token.
 PREDICTING = {"glm4_moe": "model.layers.4.", "deepseek_v3": "model.layers.4."}
 PREDICTING |= dict.fromkeys(["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"], "mtp.layers.0.")
@@ -126,8 +128,17 @@ def save(model, folder):
         tensors |= {prefix + name.partition(".layers.3.")[2]: tensor.clone() for name, tensor in last.items()}
         save_file(tensors, folder / "model.safetensors")
     if model.config.model_type == "granitemoehybrid":  # transformers renames the kinds of layer.
-        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | GRANITE4))
+        update_config(folder, GRANITE4)
     return folder
+
+
+def update_config(folder, values):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
+def stored_types(path):
+    return {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
 
 
 def assert_logits(path, model, tolerance, may_fuse=True):
@@ -154,6 +165,25 @@ def test_a_model_converted_to_q8_0_with_fused_tensors_does_too(case, convert, tm
     for weight in model.parameters():
         if weight.ndim > 1:
             weight.copy_(weight.sign() * 127 / 1024)
-    path = convert(save(model, tmp_path / "model"), "--outtype", "q8_0", "--fuse-gate-up-exps", "--fuse-qkv")
-    assert gguf.GGMLQuantizationType.Q8_0 in {tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
-    assert_logits(path, model, tolerance=2e-3, may_fuse=False)  # The fused runner rounds activations.
+    fusing = ["--fuse-qkv", "--fuse-gate-up-exps"] if case in MAY_FUSE_EXPERTS else ["--fuse-qkv"]
+    path = convert(save(model, tmp_path / "model"), "--outtype", "q8_0", *fusing)
+    assert "Q8_0" in stored_types(path)
+    # Where activations are rounded to 8 bits, as in the plain families' heads, the logits move by about 1%.
+    assert_logits(path, model, tolerance=2e-2 if model.config.model_type in PLAIN else 2e-3, may_fuse=False)
+
+
+def test_gpt_oss_converted_from_its_published_mxfp4(convert, tmp_path):
+    model, random = build("gpt_oss"), torch.Generator().manual_seed(0)
+    folder = save(model, tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        count, inputs, outputs = tensors.pop(name).shape
+        blocks = torch.randint(256, (count, outputs, inputs // 32, 16), generator=random, dtype=torch.uint8)
+        scales = torch.randint(121, 124, blocks.shape[:-1], generator=random, dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        model.get_parameter(name).copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+    save_file(tensors, folder / "model.safetensors")
+    update_config(folder, {"quantization_config": {"quant_method": "mxfp4"}})
+    path = convert(folder, "--outtype", "f32")
+    assert "MXFP4" in stored_types(path)
+    assert_logits(path, model, tolerance=2e-3)

@@ -67,7 +67,7 @@ def unpermute_rotary(block: Block) -> None:
     """llama.cpp rotates neighbouring rows of a head together, and transformers pairs the head's two halves."""
     head_dim = block.config.head_dim
     for name in ("attn_q", "attn_k", "attn_q.bias", "attn_k.bias"):
-        block.move(name, lambda rows: rows.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2))
+        block.move(name, lambda rows: torch.unflatten(rows, 0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2))
 
 
 def subtract_one_from_norms(block: Block) -> None:
@@ -95,7 +95,7 @@ def interleave_experts(block: Block) -> None:
     """gpt-oss alternates the outputs of gate and up, and keeps its experts with their inputs first."""
 
     def interleave(joined: Tensor) -> Tensor:
-        return joined.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+        return torch.unflatten(joined, 1, (2, -1)).transpose(1, 2).flatten(1, 2)
 
     block.compute("ffn_gate_up_exps.bias", lambda *both: torch.cat(both, 1), "ffn_gate_exps.bias", "ffn_up_exps.bias")
     block.compute("ffn_gate_up_exps.bias", interleave)
@@ -127,7 +127,7 @@ def group_value_heads(block: Block) -> None:
     first_value = 2 * key_heads * config.linear_key_head_dim
 
     def group(rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (value_heads // key_heads, key_heads, -1)).transpose(0, 1).flatten(0, 2)
+        return torch.unflatten(rows, 0, (value_heads // key_heads, key_heads, -1)).transpose(0, 1).flatten(0, 2)
 
     for name in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt.bias"):
         block.move(name, group)
@@ -147,7 +147,7 @@ def join_by_key_head(block: Block) -> None:
     ]
 
     def join(projections: Tensor, gates: Tensor) -> Tensor:
-        by_head = [rows.unflatten(0, (key_heads, -1)) for rows in (*torch.split(projections, sizes), gates)]
+        by_head = [torch.unflatten(rows, 0, (key_heads, -1)) for rows in (*torch.split(projections, sizes), gates)]
         return torch.cat(by_head, 1).flatten(0, 1)
 
     if "ssm_in" in block.wanted:
