@@ -124,7 +124,7 @@ WEIGHTS = "model.safetensors"
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: edit_config(f, quantization_config={"quant_method": "gptq"}), r"quantized \(gptq\)"),
+        (lambda f: edit_config(f, quantization_config={"quant_method": "hqq"}), "quantized.*'hqq'"),
         (lambda f: edit_config(f, quantization={"bits": 4}), "quantized"),
         (lambda f: edit_tensors(f, lambda t: t.update({UP: t[UP].to(torch.float8_e4m3fn)})), "quantized.*F8_E4M3"),
         (lambda f: edit_config(f, model_type="homemade", auto_map={"AutoConfig": "code.Config"}), "'homemade'"),

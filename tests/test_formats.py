@@ -1,5 +1,6 @@
 """Checkpoints that are not plain safetensors of a text model: FP8, pickles and multimodal ones."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -74,12 +75,49 @@ def test_fp8_keeps_its_codes_and_scales(tmp_path, hub, monkeypatch, family, kind
     assert sizes.download_bytes(4) < 0.6 * whole.download_bytes(4)
 
 
-def test_integers_from_compressed_tensors_are_refused_by_the_config(tmp_path):
-    (save_model(tmp_path) / WEIGHTS).unlink()
-    groups = {"all": {"weights": {"type": "int", "num_bits": 8}}}
-    set_config(tmp_path, quantization_config=COMPRESSED | {"format": "naive-quantized", "config_groups": groups})
-    with pytest.raises(SwarmgateError, match=r"quantized \(compressed-tensors\)"):
-        open_checkpoint(str(tmp_path))
+def write_by_hand(folder, config, entries):
+    """Write a checkpoint whose bytes depend on no library. Each entry has a type, a shape and its size in bytes."""
+    header, data = {}, b""
+    for name, (kind, shape, size) in entries.items():
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [len(data), len(data) + size]}
+        data += hashlib.shake_128(name.encode()).digest(size)
+    text = json.dumps(header).encode()
+    (folder / WEIGHTS).write_bytes(len(text).to_bytes(8, "little") + text + data)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def by_hand(prefix="", scales=None):
+    entries = {"model.norm.weight": ("F32", [64], 256), "model.position_ids": ("I64", [4], 32)}
+    for name in (f"model.layers.{block}.mlp.up_proj" for block in (0, 1, 10)):
+        entries[f"{name}.weight"] = ("F8_E4M3", [64, 64], 4096) if scales else ("BF16", [64, 64], 8192)
+        if scales:
+            entries |= {f"{name}.weight{scales}": ("F32", [1, 1], 4), f"{name}.input_scale": ("F32", [], 4)}
+    return {prefix + name: entry for name, entry in entries.items()}
+
+
+LLAMA, GEMMA = {"model_type": "llama", "transformers_version": "4"}, {"model_type": "gemma3"}
+RELEASED = {
+    "plain": (LLAMA, by_hand()),
+    "multimodal": (GEMMA, by_hand("language_model.") | by_hand("vision_tower.")),
+    "fp8": (LLAMA | {"quantization_config": FP8["blocks"][0]}, by_hand(scales="_scale_inv")),
+    "compressed": (GEMMA | {"quantization_config": FP8["rows"][0]}, by_hand("language_model.", "_scale")),
+    "unstated": (LLAMA, by_hand(scales="_scale")),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "fingerprint"),
+    [
+        ("plain", "11a33b028e6cc2725b55ae7ab3760aa9"),
+        ("multimodal", "5506f8acdc6b14a930676fe2a214fd2b"),
+        ("fp8", "08f803943b419ece35bde38d72bbce65"),
+        ("compressed", "b284f44831b221750469b8ce4e667864"),
+        ("unstated", "b0b33a56066384c29972d28424a7255e"),
+    ],
+)
+def test_fingerprints_are_those_by_which_released_servers_meet(tmp_path, kind, fingerprint):
+    write_by_hand(tmp_path, *RELEASED[kind])
+    assert open_checkpoint(str(tmp_path)).fingerprint == fingerprint
 
 
 def pickled(folder, shards=1, **options):

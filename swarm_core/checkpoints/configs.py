@@ -23,7 +23,8 @@ def read_config(path: Path, family: str, model: str) -> PreTrainedConfig:
             f"{model} has the architecture {family!r}, which is not a text decoder that transformers "
             "defines. Choose a model from docs/models.md."
         )
-    vars(config).pop("quantization_config", None)  # Weights are widened as they are read.
+    for part in (config, config if text is config else config.text_config):
+        vars(part).pop("quantization_config", None)  # We read quantized weights, so transformers must not.
     return config
 
 

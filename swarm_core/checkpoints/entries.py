@@ -1,0 +1,75 @@
+"""The entries of safetensors headers, and joining those that together make one quantized tensor."""
+
+from collections.abc import Callable, Hashable, Mapping
+from functools import lru_cache
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta
+
+from swarm_core.checkpoints.tensors import Listed, Part, Stored, Unreadable
+from swarm_core.formats.format import PLAIN
+from swarm_core.formats.fp8 import Block, fp8
+from swarm_core.formats.parts import Described, Kind
+from swarm_core.formats.quantized import E4M3
+
+Entry = tuple[str, Part]  # With the header's name for its type.
+Describe = Callable[..., Described]  # Given the parts' kinds, and then any settings.
+Size = Annotated[int, Meta(gt=0)]  # In a config.
+
+FP8_SCALES = ("_scale_inv", "_scale")  # Both multiply, whatever the name says.
+
+
+def as_stored(entry: Entry) -> Stored | Unreadable:
+    """Return an entry as a tensor of its own."""
+    type_name, part = entry
+    if type_name in PLAIN:
+        return Stored(PLAIN[type_name], part.shape, {"weight": part})
+    return Unreadable(type_name, part.shape, part.extent)
+
+
+def fp8_scales(parts: Mapping[str, Part]) -> dict[str, str]:
+    """Return the name of the scales of each entry of 8-bit floats that has them."""
+    floats = [name for name, part in parts.items() if part.dtype == E4M3]
+    return {name: name + suffix for name in floats for suffix in reversed(FP8_SCALES) if name + suffix in parts}
+
+
+class Entries:
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        self._parts = {name: part for name, (_, part) in entries.items()}
+        self.tensors: dict[str, Listed] = {name: as_stored(entry) for name, entry in entries.items()}
+
+    def stems(self, suffix: str, dtype: np.dtype[Any] | None = None) -> list[str]:
+        """Return what comes before the suffix in each entry that has it, and this type, and has not been joined."""
+        return [
+            name.removesuffix(suffix)
+            for name, part in self._parts.items()
+            if name.endswith(suffix) and (dtype is None or part.dtype == dtype)
+        ]
+
+    def join(self, name: str, stem: str, suffixes: Mapping[str, str], describe: Describe, *settings: Hashable) -> None:
+        """List a tensor in place of the entries that are its parts. `suffixes` gives each part's, the codes' first.
+
+        If they don't fit it is unreadable, which stops only a model that needs it.
+        """
+        names = {part: stem + suffix for part, suffix in suffixes.items() if stem + suffix in self._parts}
+        parts = {part: self._parts.pop(entry) for part, entry in names.items()}
+        for entry in names.values():
+            del self.tensors[entry]
+        kinds = tuple((role, Kind(part.dtype, part.shape)) for role, part in parts.items())
+        try:
+            self.tensors[name] = Stored(*_described(describe, kinds, settings), parts)
+        except ValueError as error:
+            first = next(iter(parts.values()))
+            self.tensors[name] = Unreadable(f"stored with {error}", first.shape, first.extent)
+
+    def join_fp8(self, block: Block) -> None:
+        """Join 8-bit floats to their scales, which all methods but MLX store alike."""
+        for name, scales in fp8_scales(self._parts).items():
+            self.join(name, name, {"weight": "", "scales": scales.removeprefix(name)}, fp8, block)
+
+
+@lru_cache(maxsize=1024)
+def _described(describe: Describe, kinds: tuple[tuple[str, Kind], ...], settings: tuple[Hashable, ...]) -> Described:
+    """Share one format among tensors of a kind, of which a large mixture has tens of thousands."""
+    return describe(dict(kinds), *settings)
