@@ -62,7 +62,8 @@ def as_published(config):
     """Add the older names of settings, which are all that mlx-lm reads for some families."""
     rope, head_dim = config["rope_parameters"], config.get("head_dim") or HEAD_DIM
     older = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
-    older |= {"head_dim": head_dim}
+    if "qk_rope_head_dim" not in config:
+        older["head_dim"] = head_dim
     if "rope_type" in rope:
         older["rope_scaling"] = None if rope["rope_type"] == "default" else rope
     if config["model_type"] == "gpt_oss":
@@ -161,7 +162,8 @@ def test_each_mode_gives_mlx_logits_in_a_hybrid_mixture(tmp_path, options):
 )
 def test_a_runner_keeps_the_codes_of_its_own_tensors(tmp_path, hub, family, options):
     checkpoint = assert_a_server_takes_only_its_block(hub, converted(tmp_path, family, **options))
-    assert_same_logits(checkpoint, widened(open_checkpoint(str(tmp_path / "mlx"))))
+    # The head is quantized, so its input may be rounded to 8 bits.
+    assert_same_logits(checkpoint, widened(open_checkpoint(str(tmp_path / "mlx"))), tolerance=2e-2)
     assert all(
         isinstance(checkpoint.tensors[f"{end}.weight"].layout, Form) for end in ("model.embed_tokens", "lm_head")
     )

@@ -90,12 +90,12 @@ def save_quantized(folder, name, family="llama"):
     return quantize_folder(folder, lambda _: VARIANTS[name], VARIANTS[name].settings)
 
 
-def assert_same_logits(checkpoint, model, runner_type=GenericRunner):
+def assert_same_logits(checkpoint, model, runner_type=GenericRunner, tolerance=2e-3):
     blocks, ends, count = range(checkpoint.block_count), Ends(checkpoint, HARDWARE.team), TOKENS.shape[1]
     runner = runner_type(checkpoint, blocks, HARDWARE)
     hidden = runner.run(ends.embed(TOKENS[0].tolist(), range(count)), [Segment(0, count, [0])], blocks)
     expected = model(input_ids=TOKENS).logits[0].detach()
-    torch.testing.assert_close(ends.logits(hidden), expected, atol=2e-3 * float(expected.abs().max()), rtol=0)
+    torch.testing.assert_close(ends.logits(hidden), expected, atol=tolerance * float(expected.abs().max()), rtol=0)
 
 
 def assert_a_server_takes_only_its_block(hub, folder):
