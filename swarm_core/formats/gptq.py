@@ -83,6 +83,7 @@ def _v1_zeros(words: Array, bits: int, rows: Array) -> Array:
     """
     largest = (1 << bits) - 1
     if WORD_BITS % bits:
-        return (pick(words, bits, rows) + 1 & largest).astype(np.uint8)
+        zeros: Array = pick(words, bits, rows) + 1 & largest
+        return zeros
     ones = ((1 << WORD_BITS) - 1) // largest
     return pick(words.view("<u4") + ones, bits, rows)
