@@ -128,6 +128,17 @@ def test_refused_by_its_config_alone(tiny_folder, tmp_path, changes, message):
         Adapter("a", str(tmp_path), open_checkpoint(str(tiny_folder)))
 
 
+@pytest.mark.parametrize("name", ["Tiny-8B-Q4_K_M", "tiny-8b-AWQ", "Tiny-8B-MLX-4bit", "Tiny-8B-GGUF:UD-Q4_K_XL"])
+def test_a_quantized_copy_takes_the_adapters_of_its_original_and_no_others(tmp_path, name):
+    base = save_model(tmp_path / "Tiny-8B")
+    adapter, checkpoint = str(save_adapter(tmp_path / "lora", base)), open_checkpoint(str(base))
+    checkpoint.name = f"owner/{name}"
+    assert Adapter("a", adapter, checkpoint).size
+    checkpoint.name = name.replace("-8", "-Instruct-8")
+    with pytest.raises(SwarmgateError, match="was made for"):
+        Adapter("a", adapter, checkpoint)
+
+
 def test_refused_by_its_tensors(tmp_path):
     base = save_model(tmp_path / "base")
     namesake = save_model(tmp_path / "other" / "base", sizes={"intermediate_size": 32})

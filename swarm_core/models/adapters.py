@@ -28,6 +28,10 @@ UNSUPPORTED = (
     *("target_parameters", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config"),
 )
 KEEP_THE_BASE = ("True", "False", "gaussian", "eva", "orthogonal")  # PiSSA and others also change the base's weights.
+# What is added to a model's name when it is quantized, as in Qwen3-8B-GGUF:Q4_K_M.
+QUANTIZED = re.compile(
+    r"([-_.:](gguf|awq|gptq|mlx|ud|(nv|mx)?fp[48]|int[48]|\dbit|w\da\d+|i?q\d[a-z\d_]*|b?f16|f32))+$"
+)
 
 
 class Update(NamedTuple):
@@ -82,7 +86,7 @@ class Adapter:
             raise self._unsupported(f"was initialized by {start}, which changes the base model")
         named = str(config.get("base_model_name_or_path") or "")
         folder = as_folder(named)
-        if named and (folder.resolve() if folder else Path(named)).name.lower() != Path(base.name).name.lower():
+        if named and _original(folder.resolve() if folder else Path(named)) != _original(Path(base.name)):
             raise SwarmgateError(
                 f"The adapter {self._source} was made for {named[:200]}, not {base.name}. Serve that model, or, if it "
                 f"is the same under another name, correct base_model_name_or_path in {CONFIG}."
@@ -125,6 +129,10 @@ class Adapter:
             f"The adapter {self._source} {why}, and Swarmgate serves only plain LoRA on the blocks' linear layers. "
             "Merge it into the model with peft, and serve that."
         )
+
+
+def _original(model: Path) -> str:
+    return QUANTIZED.sub("", model.name.lower()[:256])
 
 
 def _shape_of(module: nn.Module | None) -> tuple[int, ...] | None:
