@@ -9,31 +9,30 @@ from typing import Any
 
 from llvmlite import ir
 
-from swarm_core.kernels.vectors import BYTE, BYTES, LONG, SHORT, SHORTS, WORD, WORDS, Target, Vectors
+from swarm_core.kernels.vectors import BYTE, BYTES, LONG, PANEL, SHORT, SHORTS, WORD, WORDS, Target, Vectors
 
 LARGEST_INPUT = 127
-Sums = list[list[Any]]  # By row and panel.
-Weights = Callable[[int], list[Any]]  # Emits each panel's quad of this number.
+Weights = Callable[[int], Any]  # Emits the panel's quad of this number.
 Inputs = Callable[[int, int, Any], Any]  # Emits a load from a row, at a quad, of a type.
 
 
 class Dots:
     """The portable form, in 16-bit multiplications."""
 
-    # For each number of rows in a tile, from 1, the panels whose sums fit the registers beside them.
-    tile_panels: tuple[int, ...] = (1, 1)
+    most_rows = 2  # So many rows' sums fit the registers.
 
     def __init__(self, vectors: Vectors, largest: int) -> None:
         """Weights are from 0 to `largest`. If `are_signed`, the caller takes 128 from each."""
         self.vectors, self.builder, self.largest = vectors, vectors.builder, largest
         self.are_signed = largest > LARGEST_INPUT
 
-    def add_up(self, sums: Sums, quads: Sequence[int], weights: Weights, inputs: Inputs) -> Sums:
+    def add_up(self, sums: list[Any], quads: Sequence[int], weights: Weights, inputs: Inputs) -> list[Any]:
+        """Return each row's sums with the products of these quads added."""
         for quad in quads:
-            panels = weights(quad)
-            for row, totals in enumerate(sums):
-                given = self.vectors.splat(inputs(row, quad, WORD))
-                totals[:] = [self._add(total, panel, given) for total, panel in zip(totals, panels, strict=True)]
+            own = weights(quad)
+            sums = [
+                self._add(total, own, self.vectors.splat(inputs(row, quad, WORD))) for row, total in enumerate(sums)
+            ]
         return sums
 
     def look_up(self, table: Sequence[int], codes: Any) -> Any:
@@ -71,19 +70,17 @@ class Dots:
 class Avx2(Dots):
     """vpmaddubsw multiplies unsigned bytes by signed ones, and adds pairs of products in 16 bits."""
 
-    tile_panels = (1, 1, 1, 1)
+    most_rows = 4
 
-    def add_up(self, sums: Sums, quads: Sequence[int], weights: Weights, inputs: Inputs) -> Sums:
-        builder = self.builder
+    def add_up(self, sums: list[Any], quads: Sequence[int], weights: Weights, inputs: Inputs) -> list[Any]:
         run = 0x7FFF // (2 * LARGEST_INPUT * min(self.largest, 128))  # So many quads can't overflow 16 bits.
         for first in range(0, len(quads), run):
-            shorts = super().add_up(
-                [[SHORTS(0)] * len(row) for row in sums], quads[first : first + run], weights, inputs
+            shorts = super().add_up([SHORTS(0)] * len(sums), quads[first : first + run], weights, inputs)
+            words = (
+                self._by_register(256, "llvm.x86.avx2.pmadd.wd", WORD, (one, SHORT), (SHORTS(1), SHORT))
+                for one in shorts
             )
-            for totals, parts in zip(sums, shorts, strict=True):
-                for panel, part in enumerate(parts):
-                    wide = self._by_register(256, "llvm.x86.avx2.pmadd.wd", WORD, (part, SHORT), (SHORTS(1), SHORT))
-                    totals[panel] = builder.add(totals[panel], wide)
+            sums = list(map(self.builder.add, sums, words))
         return sums
 
     def look_up(self, table: Sequence[int], codes: Any) -> Any:
@@ -101,7 +98,7 @@ class Avx2(Dots):
 class AvxVnni(Dots):
     """vpdpbusd adds four products of an unsigned byte and a signed one to each word."""
 
-    tile_panels: tuple[int, ...] = (1, 1, 1, 1)
+    most_rows = 4
     bits = 256
     look_up = Avx2.look_up
 
@@ -115,7 +112,7 @@ class AvxVnni(Dots):
 
 
 class Avx512Vnni(AvxVnni):
-    tile_panels = (1, 2, 2, 2, 2, 2)
+    most_rows = 8
     bits = 512
 
     def look_up(self, table: Sequence[int], codes: Any) -> Any:
@@ -134,7 +131,7 @@ class Neon(Dots):
 class Sdot(Neon):
     """sdot adds four products of signed bytes to each word."""
 
-    tile_panels = (1, 1, 1, 1)
+    most_rows = 4
 
     def _add(self, total: Any, weights: Any, inputs: Any) -> Any:
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
@@ -144,31 +141,22 @@ class Sdot(Neon):
 class Smmla(Sdot):
     """smmla multiplies two rows by two outputs, eight steps deep. A row that is left over takes sdot."""
 
-    def add_up(self, sums: Sums, quads: Sequence[int], weights: Weights, inputs: Inputs) -> Sums:
+    def add_up(self, sums: list[Any], quads: Sequence[int], weights: Weights, inputs: Inputs) -> list[Any]:
         vectors, paired = self.vectors, len(sums) // 2 * 2
-        # A register has two outputs of one row, then the same two of the next. So a pair of rows takes two vectors.
-        together = [lane // 4 * 2 + lane % 2 + lane // 2 % 2 * 16 for lane in range(32)]
-        zipped = [lane // 2 + lane % 2 * 16 for lane in range(32)]
-        pairs = [
-            [vectors.split(vectors.shuffle(*both, together), 2) for both in zip(sums[row], sums[row + 1], strict=True)]
-            for row in range(0, paired, 2)
-        ]
+        # A register of sums has two outputs of one row, then the same two of the next. One of weights has two quads
+        # of one output, then those of the next. These are the lanes of two vectors that make those orders.
+        squares = [lane // 4 * 2 + lane % 2 + lane // 2 % 2 * PANEL for lane in range(2 * PANEL)]
+        zipped = [lane // 2 + lane % 2 * PANEL for lane in range(2 * PANEL)]
+        pairs = [vectors.split(vectors.shuffle(sums[row], sums[row + 1], squares), 2) for row in range(0, paired, 2)]
         for quad in quads[::2]:
-            panels = [
-                vectors.split(vectors.shuffle(*both, zipped), 2)
-                for both in zip(weights(quad), weights(quad + 1), strict=True)
-            ]
-            for pair, totals in enumerate(pairs):
+            own = vectors.split(vectors.shuffle(weights(quad), weights(quad + 1), zipped), 2)
+            for pair, halves in enumerate(pairs):
                 one, other = (vectors.splat(inputs(2 * pair + row, quad, LONG), 1) for row in range(2))
                 given = vectors.shuffle(one, other, [0, 1] * 4)
-                for total, panel in zip(totals, panels, strict=True):
-                    total[:] = [self._add_square(*half, given) for half in zip(total, panel, strict=True)]
+                halves[:] = [self._add_square(half, part, given) for half, part in zip(halves, own, strict=True)]
         apart = [
-            [
-                vectors.shuffle(total[0], total[1], [together.index(row * 16 + lane) for lane in range(16)])
-                for total in totals
-            ]
-            for totals in pairs
+            vectors.shuffle(first, second, [squares.index(row * PANEL + lane) for lane in range(PANEL)])
+            for first, second in pairs
             for row in range(2)
         ]
         return apart + super().add_up(sums[paired:], quads, weights, lambda row, *rest: inputs(paired + row, *rest))

@@ -65,8 +65,7 @@ def _for_floats(bits: type) -> Callable[..., int]:
 
 def _for_codes(form: Form) -> Callable[..., int]:
     multiply_tile, block = tile_for(form), form.block
-    tile_panels = best_dots(Target.of(cpu_target.target_context)).tile_panels
-    most_rows = len(tile_panels)
+    most_rows = best_dots(Target.of(cpu_target.target_context)).most_rows
 
     def product(
         x: int,
@@ -81,18 +80,17 @@ def _for_codes(form: Form) -> Callable[..., int]:
         add: int,
     ) -> int:
         tiles = -(-rows // most_rows)
-        together = tile_panels[rows // tiles - 1]
-        for first in range(0, count, together):
-            these = (panels + first * size, count - first, size, depth // block)
+        for panel in range(count):
+            weights = (panels + panel * size, depth // block)
             for tile in range(tiles):
-                if tiles == 1:
-                    ahead, pace = READ_AHEAD // together, 16
-                else:
-                    # Each tile fetches its part of the next panels, so memory is read while all of them compute.
-                    ahead, pace = size * together + size * tile // tiles, -(-16 // tiles)
+                # Each of several tiles fetches its part of the next panel, so memory is read while all compute.
+                ahead = READ_AHEAD if tiles == 1 else size + size * tile // tiles
                 top, bottom = rows * tile // tiles, rows * (tile + 1) // tiles
-                target = (out + top * stride + first * PANEL * 4, stride)
-                multiply_tile((x + top * x_stride, bottom - top, x_stride), these, target, add != 0, ahead, pace)
+                inputs, target = (
+                    (x + top * x_stride, bottom - top, x_stride),
+                    (out + top * stride + panel * PANEL * 4, stride),
+                )
+                multiply_tile(inputs, weights, target, add != 0, ahead, -(-16 // tiles))
         return 0
 
     return product
