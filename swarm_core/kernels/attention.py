@@ -8,6 +8,7 @@ layer and one KV head, keys are [pages, PAGE_TOKENS / 16, head_dim, 16 tokens] a
 import numpy as np
 
 from swarm_core.kernels.compiling import Array, kernel
+from swarm_core.kernels.memory import address_of
 from swarm_core.kernels.rowwise import softmax
 from swarm_core.kernels.tile import float_product
 from swarm_core.kernels.vectors import PANEL
@@ -42,7 +43,8 @@ def attend(
     end = position + rows // group
     first_page, end_page = max(0, position + 1 - window) // PAGE_TOKENS, -(-end // PAGE_TOKENS)
     for page in range(first_page, end_page):
-        float_product(queries, keys[pages[page]], scores[:rows, page * PAGE_TOKENS :], np.bool_(False))
+        upcoming = address_of(keys[pages[page + 1]]) if page + 1 < end_page else address_of(values[pages[first_page]])
+        float_product(queries, keys[pages[page]], scores[:rows, page * PAGE_TOKENS :], np.bool_(False), upcoming)
     for row in range(rows):
         seen_end = position + row // group + 1
         seen_start = max(0, seen_end - window)
@@ -52,7 +54,6 @@ def attend(
         weights[seen_end:end] = 0
     for page in range(first_page, end_page):
         # Slots past `end` may hold another session's leftovers, so they are not even multiplied by zero.
-        start = page * PAGE_TOKENS
-        float_product(
-            scores[:rows, start : min(start + PAGE_TOKENS, end)], values[pages[page]], out, np.bool_(page > first_page)
-        )
+        seen = scores[:rows, page * PAGE_TOKENS : min((page + 1) * PAGE_TOKENS, end)]
+        upcoming = address_of(values[pages[min(page + 1, end_page - 1)]])
+        float_product(seen, values[pages[page]], out, np.bool_(page > first_page), upcoming)

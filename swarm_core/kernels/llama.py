@@ -6,11 +6,11 @@ import numpy as np
 
 from swarm_core.kernels.attention import PAGE_TOKENS, attend, remember
 from swarm_core.kernels.compiling import Array, entry_point, kernel
-from swarm_core.kernels.matmul import PHASES_PER_PRODUCT, shared_product
+from swarm_core.kernels.matmul import PRODUCT_ROWS, shared_product
 from swarm_core.kernels.rowwise import add_bias, gate_with_silu, rms_norm, rotate
 from swarm_core.kernels.team import first_task, next_task
 
-PHASES_PER_LAYER = 5 + 4 * PHASES_PER_PRODUCT
+PHASES, PRODUCTS = 5, 4  # In a layer.
 
 
 class Layers(NamedTuple):
@@ -66,6 +66,10 @@ class Scratch(NamedTuple):
     mixed: Array
 
 
+def board_rows(layers: int, members: int) -> int:
+    return layers * (PHASES + PRODUCTS * (PRODUCT_ROWS + members))
+
+
 @entry_point
 def run_layers(
     board: Array,
@@ -81,20 +85,20 @@ def run_layers(
     """Take `hidden`, [tokens, width padded to panels], through layers first..end in place."""
     members, add, store = len(to.scores), np.bool_(True), np.bool_(False)
     for layer in range(first, end):
-        phases = board[(layer - first) * PHASES_PER_LAYER :]
-        products = phases[5:]
+        phases = board[(layer - first) * (len(board) // (end - first)) :]
+        products = phases[PHASES:]
         _normalize(phases[0], hidden, layers.attention_norm[layer], layers.epsilon, to.normed)
-        shared_product(products, members, to.normed, layers.qkv[layer], to.inputs, to.qkv, store)
+        shared_product(products, member, members, to.normed, layers.qkv[layer], to.inputs, to.qkv, store)
         _place(phases[1], layer, layers, cache, rows, to.qkv)
         _attend(phases[2], member, layer, layers, cache, rows, to)
-        products = products[PHASES_PER_PRODUCT:]
-        shared_product(products, members, to.attended, layers.output[layer], to.inputs, hidden, add)
+        products = products[PRODUCT_ROWS + members :]
+        shared_product(products, member, members, to.attended, layers.output[layer], to.inputs, hidden, add)
         _normalize(phases[3], hidden, layers.mlp_norm[layer], layers.epsilon, to.normed)
-        products = products[PHASES_PER_PRODUCT:]
-        shared_product(products, members, to.normed, layers.gate_up[layer], to.inputs, to.gate_up, store)
+        products = products[PRODUCT_ROWS + members :]
+        shared_product(products, member, members, to.normed, layers.gate_up[layer], to.inputs, to.gate_up, store)
         _gate(phases[4], to.gate_up, to.gated)
-        products = products[PHASES_PER_PRODUCT:]
-        shared_product(products, members, to.gated, layers.down[layer], to.inputs, hidden, add)
+        products = products[PRODUCT_ROWS + members :]
+        shared_product(products, member, members, to.gated, layers.down[layer], to.inputs, hidden, add)
 
 
 @kernel

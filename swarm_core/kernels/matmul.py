@@ -8,7 +8,7 @@ from swarm_core.kernels.compiling import Array, compile_lock, entry_point, kerne
 from swarm_core.kernels.memory import address_of, array_at
 from swarm_core.kernels.products import call_product
 from swarm_core.kernels.rounding import RECORD_BYTES, RECORD_INPUTS, round_inputs
-from swarm_core.kernels.team import Team, first_task, next_task
+from swarm_core.kernels.team import Team, claim, first_task, next_task, wait_for_all
 from swarm_core.kernels.vectors import PANEL
 
 # What a kernel knows of a matrix. Whoever made the description keeps the memory alive.
@@ -24,7 +24,8 @@ MATRIX = np.dtype(
     ],
     align=True,
 )
-PHASES_PER_PRODUCT = 2
+PRODUCT_ROWS = 2  # Of the board, beside one for each member.
+PANELS_IN_A_TASK = 2
 BYTES_WORTH_A_THREAD = 1 << 20  # Times the rows. Below this, a helper would wake too late to help.
 
 
@@ -51,7 +52,7 @@ def multiply(team: Team, x: Array, matrix: Array, room: tuple[int, int], passes:
     rows = len(x) * (passes if rounds else 1)
     out, inputs = np.empty((rows, count * PANEL), np.float32), np.empty((room[0], rows, room[1]), np.uint8)
     members = min(team.size, 1 + rows * count * size // BYTES_WORTH_A_THREAD)
-    team.run(_multiply, members, x, matrix, inputs, out, phases=PHASES_PER_PRODUCT, members=members)
+    team.run(_multiply, members, x, matrix, inputs, out, phases=PRODUCT_ROWS + members, members=members)
     return out if rows == len(x) else out[: len(x)] + out[len(x) :]
 
 
@@ -63,12 +64,12 @@ def compile_multiply() -> None:
 
 @entry_point
 def _multiply(board: Array, member: int, members: int, x: Array, matrices: Array, inputs: Array, out: Array) -> None:
-    shared_product(board, members, x, matrices, inputs, out, np.bool_(False))
+    shared_product(board, member, members, x, matrices, inputs, out, np.bool_(False))
 
 
 @kernel
 def shared_product(
-    phases: Array, members: int, x: Array, matrices: Array, inputs: Array, out: Array, add: np.bool_
+    phases: Array, member: int, members: int, x: Array, matrices: Array, inputs: Array, out: Array, add: np.bool_
 ) -> None:
     """Two phases in which a team multiplies `x` by some matrices, whose outputs lie side by side in `out`."""
     if len(inputs):
@@ -79,13 +80,17 @@ def shared_product(
     panels = 0
     for matrix in matrices:
         panels += matrix.panel_count
-    # Long tasks keep the prefetcher ahead; several for each member let them finish together.
-    share = 4 * min(4, max(1, panels // (16 * members)))
-    tasks = -(-panels // share) if len(x) else 0
-    task = first_task(phases[1], tasks)
-    while task >= 0:
-        _multiply_panels(task * share, task * share + share, x, matrices, inputs, out, add)
-        task = next_task(phases[1], tasks)
+    # Memory is read half as fast again in one long run as in many short ones. So each member starts on a share of
+    # its own, and only then helps with the others'.
+    tasks, done = -(-panels // PANELS_IN_A_TASK) if len(x) else 0, 0
+    for turn in range(members):
+        share = (member + turn) % members
+        first, end = tasks * share // members, tasks * (share + 1) // members
+        task = first + claim(phases[PRODUCT_ROWS + share])
+        while task < end:
+            _multiply_panels(task * PANELS_IN_A_TASK, (task + 1) * PANELS_IN_A_TASK, x, matrices, inputs, out, add)
+            task, done = first + claim(phases[PRODUCT_ROWS + share]), done + 1
+    wait_for_all(phases[1], done, tasks)
 
 
 @kernel

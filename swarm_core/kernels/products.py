@@ -57,7 +57,7 @@ def _for_floats(bits: type) -> Callable[..., int]:
     ) -> int:
         inputs = array_at(x, (rows, x_stride // 4), np.float32)[:, :depth]
         target = array_at(out, (rows, stride // 4), np.float32)
-        float_product(inputs, array_at(panels, (count, depth, PANEL), bits), target, np.bool_(add))
+        float_product(inputs, array_at(panels, (count, depth, PANEL), bits), target, np.bool_(add), np.int64(0))
         return 0
 
     return product

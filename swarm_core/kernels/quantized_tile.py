@@ -25,7 +25,6 @@ from swarm_core.kernels.rounding import MINUS_CODES_AT, RECORD_BYTES, RECORD_INP
 from swarm_core.kernels.vectors import BYTE, FLOAT, FLOATS, LONG, PANEL, WORD, WORDS, Vectors
 
 STEP, QUAD, LINE = RECORD_INPUTS, 4, 64
-LOCALITY = 2
 EACH_BYTE = 0x01010101
 
 
@@ -179,4 +178,4 @@ class _Tile:
         ahead = self.builder.add(self.ahead, self.builder.lshr(self.builder.mul(at, self.pace), LONG(4)))
         size = self.step_bytes + self.header_bytes * STEP // self.form.block
         for line in range(0, size, LINE):
-            self.vectors.prefetch(self.vectors.offset(self.panel, ahead), line, LOCALITY)
+            self.vectors.prefetch(self.vectors.offset(self.panel, ahead), line)

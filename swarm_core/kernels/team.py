@@ -18,6 +18,7 @@ from numba.core import cgutils
 from swarm_core.kernels.compiling import Array, instruction, kernel
 
 CLAIMED, FINISHED = 0, 1
+LINE_COUNTERS = 8  # Each row of the board has a cache line.
 SPINS_BEFORE_YIELD = 2000
 
 
@@ -26,7 +27,7 @@ class Team:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._board, self._earlier_calls = np.zeros((0, 16), np.int64), 0
+        self._board, self._earlier_calls = np.zeros((0, LINE_COUNTERS), np.int64), 0
         self._calls: SimpleQueue[tuple[Callable[..., None], tuple[Any, ...]]] = SimpleQueue()
         for _ in range(size - 1):
             threading.Thread(target=self._help, name="kernel", daemon=True).start()
@@ -38,7 +39,7 @@ class Team:
 
     def run(self, function: Callable[..., None], *arguments: Any, phases: int, members: int) -> None:
         """Call `function(board, member, *arguments)` on up to `members` threads, and return when it is done."""
-        board = np.zeros((phases, 16), np.int64)  # A cache line or more for each phase.
+        board = np.zeros((phases, LINE_COUNTERS), np.int64)
         self._board, self._earlier_calls = board, self._earlier_calls + 1
         # Helpers that have not yet reached the last call would find nothing left in it, nor in this one.
         for member in range(1, min(members, self.size) - self._calls.qsize()):
@@ -55,22 +56,37 @@ class Team:
 @kernel
 def first_task(phase: Array, tasks: int) -> int:
     """Claim a task of this row of the board. With none left, wait until all are finished and return -1."""
-    task: int = _increment(phase, CLAIMED)
+    task = claim(phase)
     if task < tasks:
         return task
-    spins = 0
-    while _read(phase, FINISHED) < tasks:
-        spins += 1
-        if spins > SPINS_BEFORE_YIELD:
-            _yield_core()
+    wait_for_all(phase, 0, tasks)
     return -1
 
 
 @kernel
 def next_task(phase: Array, tasks: int) -> int:
     """Report this member's task as finished, and claim another."""
-    _increment(phase, FINISHED)
+    _add(phase, FINISHED, 1)
     return first_task(phase, tasks)
+
+
+@kernel
+def claim(phase: Array) -> int:
+    """Return how many claims were made on this row of the board before."""
+    earlier: int = _add(phase, CLAIMED, 1)
+    return earlier
+
+
+@kernel
+def wait_for_all(phase: Array, own: int, tasks: int) -> None:
+    """Report so many tasks as finished, and wait until all of them are."""
+    if own:
+        _add(phase, FINISHED, own)
+    spins = 0
+    while _read(phase, FINISHED) < tasks:
+        spins += 1
+        if spins > SPINS_BEFORE_YIELD:
+            _yield_core()
 
 
 def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -78,11 +94,11 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 
 @instruction
-def _increment(_: Any, counters: Any, index: Any) -> Any:
+def _add(_: Any, counters: Any, index: Any, amount: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.atomic_rmw("add", _address(context, builder, signature, values), ir.IntType(64)(1), "acq_rel")
+        return builder.atomic_rmw("add", _address(context, builder, signature, values), values[2], "acq_rel")
 
-    return types.int64(counters, types.intp), emit
+    return types.int64(counters, types.intp, types.int64), emit
 
 
 @instruction

@@ -15,6 +15,7 @@ from numba import types
 from numba.core import cgutils
 
 from swarm_core.kernels.compiling import Array, instruction, kernel
+from swarm_core.kernels.memory import address_of
 from swarm_core.kernels.vectors import FLOAT, FLOATS, LONG, PANEL, WORD, Target, Vectors
 
 MAX_ROWS = 6
@@ -25,8 +26,11 @@ WIDE_SHAPES = [(rows, count) for rows in range(1, MAX_ROWS + 1) for count in (4,
 
 
 @kernel
-def float_product(x: Array, panels: Array, out: Array, add: np.bool_) -> None:
-    """out = x @ panels, or += with `add`, on one thread. Only the first `x.shape[1]` steps of depth are read."""
+def float_product(x: Array, panels: Array, out: Array, add: np.bool_, upcoming: int) -> None:
+    """out = x @ panels, or += with `add`, on one thread. Only the first `x.shape[1]` steps of depth are read.
+
+    Unless it is 0, `upcoming` is the address of the next call's panels, which are fetched meanwhile.
+    """
     rows, depth = x.shape
     tiles = -(-rows // MAX_ROWS)
     together = _most_panels(-(-rows // max(tiles, 1)))
@@ -40,7 +44,9 @@ def float_product(x: Array, panels: Array, out: Array, add: np.bool_) -> None:
         while first + count > len(panels):
             count //= 2
         for tile in range(tiles):
-            if tiles == 1:
+            if upcoming:
+                pace, ahead = step_bytes, upcoming - address_of(panels)
+            elif tiles == 1:
                 pace, ahead = step_bytes, 4096 // count
             else:
                 # Each tile fetches its part of the next panels, so memory is read while all of them compute.

@@ -46,10 +46,8 @@ class Vectors:
     def store(self, value: Any, address: Any, offset: int = 0) -> None:
         self.builder.store(value, self._pointer(value.type, address, offset), align=1)
 
-    def prefetch(self, address: Any, offset: int = 0, locality: int = 2) -> None:
-        self.call(
-            "llvm.prefetch.p0", ir.VoidType(), self._pointer(BYTE, address, offset), WORD(0), WORD(locality), WORD(1)
-        )
+    def prefetch(self, address: Any, offset: int = 0) -> None:
+        self.call("llvm.prefetch.p0", ir.VoidType(), self._pointer(BYTE, address, offset), WORD(0), WORD(2), WORD(1))
 
     def shuffle(self, first: Any, second: Any, lanes: Sequence[int]) -> Any:
         return self.builder.shuffle_vector(first, second, ir.VectorType(WORD, len(lanes))(list(lanes)))

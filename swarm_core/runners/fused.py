@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 from swarm_core.checkpoints.checkpoint import Checkpoint
 from swarm_core.kernels.attention import PAGE_TOKENS
 from swarm_core.kernels.compiling import Array, compile_lock
-from swarm_core.kernels.llama import PHASES_PER_LAYER, Cache, Layers, Rows, Scratch, run_layers
+from swarm_core.kernels.llama import Cache, Layers, Rows, Scratch, board_rows, run_layers
 from swarm_core.kernels.matmul import MATRIX, padded, room_for_inputs
 from swarm_core.kernels.memory import weight_array
 from swarm_core.kernels.quantizing import rounded
@@ -81,7 +81,7 @@ class FusedRunner:
         rows = self._rows(segments)
         first, end = blocks.start - self.span.start, blocks.stop - self.span.start
         arguments = (first, end, state, self._layers, self._cache, rows, self._scratch(count, rows.pages.shape[1]))
-        self._team.run(run_layers, *arguments, phases=len(blocks) * PHASES_PER_LAYER, members=self._team.size)
+        self._team.run(run_layers, *arguments, phases=board_rows(len(blocks), self._team.size), members=self._team.size)
         return torch.from_numpy(state[:, :width])
 
     def _rows(self, segments: Sequence[Segment]) -> Rows:
