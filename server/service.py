@@ -178,7 +178,8 @@ class Service:
             if route := step.route[1:]:
                 onward[route[0].peer].append((msgspec.structs.replace(step, route=route, replay=False), rows))
             else:
-                answers[step.gateway][step] = encode_rows(rows[step.size - step.keep :], step.wire)
+                kept = rows if step.keep == step.size else rows[step.size - step.keep :]
+                answers[step.gateway][step] = encode_rows(kept, step.wire)
         fingerprint, known = self._record().fingerprint, self._node.streams.contacts
         for peer, steps in onward.items():
             if peer == self._node.id:
@@ -189,9 +190,9 @@ class Service:
                 fingerprint, [step for step, _ in steps], {other: known[other] for other in ahead & known.keys()}
             )
             self._neighbour(peer).send(batch, [encode_rows(rows, step.wire) for step, rows in steps])
-        for gateway, kept in answers.items():
+        for gateway, own in answers.items():
             if link := self._gateways.get(gateway):
-                link.send(Answers(list(kept)), list(kept.values()))
+                link.send(Answers(list(own)), list(own.values()))
 
     def _neighbour(self, peer: str) -> Link:
         if peer not in self._neighbours:

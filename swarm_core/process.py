@@ -10,6 +10,7 @@ from swarm_core.machine import raise_open_file_limit
 ENVIRONMENT = {
     "OMP_WAIT_POLICY": "PASSIVE",  # Idle threads leave their cores to the next server on this host.
     "OPENBLAS_NUM_THREADS": "1",  # numpy multiplies nothing here.
+    "GOMAXPROCS": "1",  # The network daemon then passes a frame on without waking a second thread.
     "TRANSFORMERS_VERBOSITY": "error",
     "USE_HUB_KERNELS": "0",  # transformers must fetch no code to run.
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",

@@ -83,6 +83,11 @@ class Engine:
                     raise item
                 if job.sampler is None:
                     self._ring.changed.set()
+                elif job.output.empty() and not job.over:
+                    # The next lap is planned in this turn of the loop and sent in the next. Let it go first, so
+                    # that the reader's work is done while the lap is on its way.
+                    await asyncio.sleep(0)
+                    await asyncio.sleep(0)
                 yield item
         finally:
             self.admission.end(job)

@@ -78,13 +78,12 @@ class _Tile:
         starts = [vectors.offset(self.x, row, self.x_stride) for row in range(rows)]
         sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in starts]
         with cgutils.for_range(builder, self.blocks) as block:
-            top = builder.mul(block.index, LONG(form.block_bytes * PANEL))
-            header = vectors.offset(self.panel, top)
+            header = vectors.offset(self.panel, block.index, form.block_bytes * PANEL)
             scale = self._floats(header, 0)
             offset = self._floats(header, self.scale_bytes) if form.has_offsets else None
             with cgutils.for_range(builder, LONG(form.block // STEP)) as loop:
-                self._prefetch(vectors.offset(top, loop.index, self.step_bytes))
                 depth = vectors.offset(loop.index, block.index, form.block // STEP)
+                self._prefetch(depth)
                 inputs = [vectors.offset(row, depth, 4 * STEP if form.is_float else RECORD_BYTES) for row in starts]
                 step = vectors.offset(vectors.offset(header, self.header_bytes), loop.index, self.step_bytes)
                 if form.is_float:
@@ -174,8 +173,8 @@ class _Tile:
     def _add_product(self, total: Any, one: Any, other: Any) -> None:
         self.builder.store(self.vectors.multiply_add(one, other, self.builder.load(total)), total)
 
-    def _prefetch(self, at: Any) -> None:
-        ahead = self.builder.add(self.ahead, self.builder.lshr(self.builder.mul(at, self.pace), LONG(4)))
-        size = self.step_bytes + self.header_bytes * STEP // self.form.block
+    def _prefetch(self, step: Any) -> None:
+        builder, size = self.builder, self.form.block_bytes * PANEL * STEP // self.form.block
+        ahead = builder.add(self.ahead, builder.lshr(builder.mul(builder.mul(step, LONG(size)), self.pace), LONG(4)))
         for line in range(0, size, LINE):
             self.vectors.prefetch(self.vectors.offset(self.panel, ahead), line)

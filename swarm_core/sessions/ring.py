@@ -153,9 +153,8 @@ class Ring:
         outcomes: list[asyncio.Future[Outcome]] = []
         batches: defaultdict[str, dict[Step, Tensor]] = defaultdict(dict)
         answering = self.roster.answering
-        for (session, step), rows in zip(
-            steps.items(), hidden.split_with_sizes([s.rows for s in steps.values()]), strict=True
-        ):
+        parts = [hidden] if len(steps) == 1 else hidden.split_with_sizes([step.rows for step in steps.values()])
+        for (session, step), rows in zip(steps.items(), parts, strict=True):
             outcomes.append(asyncio.get_running_loop().create_future())
             self._in_flight[step.session, step.serial] = (step, outcomes[-1])
             if not session.awaits(step):
