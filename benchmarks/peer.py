@@ -4,7 +4,8 @@ python benchmarks/peer.py LLAMA_BIN GGUF_FOLDER [--model MODEL] [--cases one,thr
 
 GGUF_FOLDER holds NAME-F16.gguf and NAME-KIND.gguf for each of --kinds, and NAME-F16.gguf for the draft. In the cases
 "file" and "file-three" both sides serve those files; in the others, ours is the model as the hub has it.
-Subjects take turns on each of five prompts. A figure is the median, and a ratio the median of the prompts' ratios.
+Subjects take turns on each of five prompts, twice for a file's decode.
+A figure is the median, and a ratio the median of the prompts' ratios.
 """
 
 import argparse
@@ -45,7 +46,8 @@ class Ratio(NamedTuple):
 
 
 def prose(subject: Endpoint, number: int, tokens: int) -> float:
-    return subject.ask(QUESTIONS[[0, 1, 3, 4, 7][number]], tokens).decode_rate
+    again = "Once more. " * (number // ROUNDS)  # So that no server has the prompt cached.
+    return subject.ask(again + QUESTIONS[[0, 1, 3, 4, 7][number % ROUNDS]], tokens).decode_rate
 
 
 def edit(subject: Endpoint, number: int, tokens: int, opening: str = "") -> float:
@@ -80,17 +82,12 @@ class Run:
     def one(self) -> None:
         with Stacks() as stacks:
             urls = {}
-            for quant, theirs in [("none", "F16"), ("int8", "Q8_0"), ("int4", "Q4_0")]:
+            for quant in ("none", "int8", "int4"):
                 invite = stacks.swarm(self._model, 1, "--quant", quant)
                 urls[quant] = stacks.gateway(self._model, invite, "--quant", quant, "--no-speculation")
-                slots = ("-np", 8, "-c", 8192) if quant == "none" else ("-np", 1, "-c", 1024)
-                urls[theirs] = stacks.llama(self._options.programs, self._gguf(theirs), 0, *slots)
-            pairs = {"decode": ("none", "F16"), "int8 decode, against our 16 bits": ("int8", "none")}
-            pairs |= {
-                "int4 decode, against our 16 bits": ("int4", "none"),
-                "int8 decode, against Q8_0": ("int8", "Q8_0"),
-            }
-            self._compare("One server", prose, urls, pairs | {"int4 decode, against Q4_0": ("int4", "Q4_0")})
+            urls["F16"] = stacks.llama(self._options.programs, self._gguf("F16"), 0, "-np", 8, "-c", 8192)
+            pairs = {f"--quant {quant} decode, against our 16 bits": (quant, "none") for quant in ("int8", "int4")}
+            self._compare("One server", prose, urls, {"decode": ("none", "F16")} | pairs)
             self._compare("One server", prefill, urls, {"prefill of 512": ("none", "F16")})
             self._compare("One server", eight_streams, urls, {"8 streams": ("none", "F16")})
 
@@ -111,7 +108,7 @@ class Run:
                 gguf, programs = self._gguf(kind), self._options.programs
                 urls = {"ours": stacks.gateway(str(gguf), stacks.swarm(str(gguf), 1), "--no-speculation")}
                 urls["one slot"] = stacks.llama(programs, gguf, 0, "-np", 1, "-c", 1024)
-                self._compare(kind, prose, urls, {"decode": ("ours", "one slot")})
+                self._compare(kind, prose, urls, {"decode": ("ours", "one slot")}, 2 * ROUNDS)
                 self._compare(kind, prefill, urls, {"prefill of 512": ("ours", "one slot")})
                 urls["eight slots"] = stacks.llama(programs, gguf, 0, "-np", 8, "-c", 8192)
                 self._compare(kind, eight_streams, urls, {"8 streams": ("ours", "eight slots")})
@@ -148,12 +145,19 @@ class Run:
     def _gguf(self, kind: str, model: str | None = None) -> Path:
         return Path(self._options.ggufs) / f"{(model or self._model).rpartition('/')[2]}-{kind}.gguf"
 
-    def _compare(self, group: str, measure: Measure, urls: dict[str, str], pairs: dict[str, tuple[str, str]]) -> None:
+    def _compare(
+        self,
+        group: str,
+        measure: Measure,
+        urls: dict[str, str],
+        pairs: dict[str, tuple[str, str]],
+        rounds: int = ROUNDS,
+    ) -> None:
         subjects = {name: Endpoint(f"{urls[name]}/v1", None, None) for pair in pairs.values() for name in pair}
         for subject in subjects.values():
             subject.ask("Say hello.", 4)
         rates: dict[str, list[float]] = {name: [] for name in subjects}
-        for number in range(ROUNDS):
+        for number in range(rounds):
             for name, subject in subjects.items():
                 rates[name].append(measure(subject, number, self._options.tokens))
         for case, (ours, theirs) in pairs.items():

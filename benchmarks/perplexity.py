@@ -18,15 +18,15 @@ from pydoc_data.topics import topics
 import httpx
 from stacks import Stacks
 
-CHUNK, CHUNKS = 512, 16
+CHUNK = 512
 TEXT = "\n".join(topics[name] for name in sorted(topics))[:100_000]
 
 
-def ours(model: str, quant: str, tokens: list[int] | None) -> float:
+def ours(model: str, quant: str, tokens: list[int] | None, count: int) -> float:
     with Stacks() as stacks:
         url = stacks.gateway(model, stacks.swarm(model, 1, "--quant", quant), "--quant", quant)
         tokens = tokens or httpx.post(f"{url}/tokenize", json={"content": TEXT}, timeout=60).json()["tokens"]
-        chunks = [tokens[at : at + CHUNK] for at in range(0, CHUNKS * CHUNK, CHUNK)]
+        chunks = [tokens[at : at + CHUNK] for at in range(0, count * CHUNK, CHUNK)]
         body = {"prompt": chunks, "echo": True, "logprobs": 0, "max_tokens": 0}
         choices = httpx.post(f"{url}/v1/completions", json=body, timeout=3600).raise_for_status().json()["choices"]
     scores = [score for choice in choices for score in choice["logprobs"]["token_logprobs"][CHUNK // 2 + 1 :]]
@@ -41,8 +41,8 @@ def run_on_text(program: Path, gguf: Path, *flags: object) -> subprocess.Complet
         return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
 
 
-def theirs(programs: Path, gguf: Path) -> float:
-    result = run_on_text(programs / "llama-perplexity", gguf, "-c", CHUNK, "--chunks", CHUNKS)
+def theirs(programs: Path, gguf: Path, count: int) -> float:
+    result = run_on_text(programs / "llama-perplexity", gguf, "-c", CHUNK, "--chunks", count)
     return float(re.findall(r"PPL = ([0-9.]+)", result.stdout + result.stderr)[-1])
 
 
@@ -52,15 +52,16 @@ def main() -> None:
     parser.add_argument("--llama", nargs=2, type=Path, metavar=("LLAMA_BIN", "GGUF_FOLDER"))
     parser.add_argument("--kinds", default="Q4_0,Q4_K_M,Q8_0")
     parser.add_argument("--quant", default="none,int8,int4")
+    parser.add_argument("--chunks", type=int, default=16)
     options, files, tokens = parser.parse_args(), {}, None
     if options.llama:
         programs, stem = options.llama[0], options.llama[1] / options.model.rpartition("/")[2]
         files = {kind: Path(f"{stem}-{kind}.gguf") for kind in options.kinds.split(",")}
         tokens = json.loads(run_on_text(programs / "llama-tokenize", next(iter(files.values())), "--ids").stdout)
     for quant in filter(None, options.quant.split(",")):
-        print(f"| --quant {quant} | {ours(options.model, quant, tokens):.3f} |", flush=True)
+        print(f"| --quant {quant} | {ours(options.model, quant, tokens, options.chunks):.3f} |", flush=True)
     for kind, gguf in files.items():
-        own, other = ours(str(gguf), "none", tokens), theirs(programs, gguf)
+        own, other = ours(str(gguf), "none", tokens, options.chunks), theirs(programs, gguf, options.chunks)
         print(f"| {kind} | {own:.3f} | {other:.3f} | {own / other - 1:+.2%} |", flush=True)
 
 

@@ -15,6 +15,7 @@ from swarm_core.blocks import format_blocks, split_evenly
 from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.machine import usable_cores
 
+RPC_SPINS = 1000
 SWARMGATE = (sys.executable, "-m", "swarmgate")
 
 
@@ -68,13 +69,28 @@ class Stacks(contextlib.ExitStack):
 
     def llama(self, programs: Path, gguf: Path, workers: int, *flags: Any) -> str:
         threads, ports = ("--threads", usable_cores()), self._ports(workers)
+        # With OpenMP's default, an idle worker spins on the cores that the next one needs, and takes half its speed.
+        spin = ("env", f"GOMP_SPINCOUNT={RPC_SPINS}") if workers else ()
         for own, _ in ports:
-            self._start(programs / "ggml-rpc-server", "--port", own, *threads, quiet=True)
+            self._start(*spin, programs / "ggml-rpc-server", "--port", own, *threads, quiet=True)
             wait_for(lambda port=own: _is_open(port))
         split = ("--rpc", ",".join(f"127.0.0.1:{outer}" for _, outer in ports), "-ngl", 99) if workers else ()
         (port,) = free_ports(1)
         server = self._start(
-            programs / "llama-server", "-m", gguf, "--port", port, *threads, *split, *flags, quiet=True
+            *spin,
+            programs / "llama-server",
+            "-m",
+            gguf,
+            "--load-mode",
+            "none",
+            "--cache-ram",
+            0,
+            "--port",
+            port,
+            *threads,
+            *split,
+            *flags,
+            quiet=True,
         )
         wait_for(lambda: server.poll() is not None or is_healthy(f"http://127.0.0.1:{port}"))
         if server.poll() is not None:

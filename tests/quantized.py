@@ -7,7 +7,6 @@ from swarm_core.formats.quantized import BFLOAT16, E2M1_DOUBLED, E4M3, FLOAT32, 
 from swarm_core.formats.stack import RowSource, Stack
 from swarm_core.kernels.quantizing import FORMS as ROUNDED
 
-ZERO_POINTS = {"has_offsets": True, "has_group_offsets": True}
 FORMS = {
     form.name: form
     for form in [
@@ -15,8 +14,8 @@ FORMS = {
         *ROUNDED.values(),
         Form("8-bit floats", 8, 128, is_float=True, scale_type=FLOAT32),
         Form("scales of 8-bit floats", 4, 64, table=E2M1_DOUBLED, scale_type=FLOAT32, group=16, group_scales="e4m3"),
-        Form("zero points", 4, 128, **ZERO_POINTS),
-        Form("8 bits with zero points", 8, 32, scale_type=FLOAT32, **ZERO_POINTS),
+        Form("zero points", 4, 128, has_zero_points=True),
+        Form("8 bits with zero points", 8, 32, scale_type=FLOAT32, has_zero_points=True),
         Form("3 bits with offsets", 3, 64, scale_type=BFLOAT16, has_offsets=True),
     ]
 }
@@ -46,6 +45,7 @@ def random_matrix(form, rows, depth, seed=0):
         floats(most if form.has_group_offsets else 1) if form.has_offsets else None,
         small,
         random.integers(0, most, groups, np.uint8) if form.has_group_offsets else None,
+        random.choice(finite, blocks) if form.has_zero_points else None,
     )
 
 

@@ -21,7 +21,6 @@ WEIGHTS = "model.safetensors"
 class Variant(NamedTuple):
     settings: dict
     write: object
-    growth: float = 1.15  # The most memory that it may take, over its stored bytes.
 
 
 def set_config(folder, **values):
@@ -126,7 +125,7 @@ def awq(size):
     return Variant({"quant_method": "awq", "bits": 4, "group_size": size, "version": "GEMM", "zero_point": True}, write)
 
 
-def gptq(bits, size, sym=True, desc_act=False, layout="gptq", growth=1.15):
+def gptq(bits, size, sym=True, desc_act=False, layout="gptq"):
     middle = 1 << bits - 1
 
     def pack(codes, axis):
@@ -145,7 +144,7 @@ def gptq(bits, size, sym=True, desc_act=False, layout="gptq", growth=1.15):
         return entries, ((codes - zeros[groups]) * scales[groups].float()).T
 
     settings = {"bits": bits, "group_size": size, "sym": sym, "desc_act": desc_act, "checkpoint_format": layout}
-    return Variant({"quant_method": "gptq"} | settings, write, growth)
+    return Variant({"quant_method": "gptq"} | settings, write)
 
 
 def random_order(weight):
@@ -184,7 +183,7 @@ VARIANTS = {
     **{f"awq by {size}": awq(size) for size in (32, 64, 128)},
     **{f"gptq{bits}": gptq(bits, 64) for bits in (2, 3, 4, 8)},
     **{f"gptq{bits} with zeros": gptq(bits, 128, sym=False) for bits in (3, 4, 8)},
-    "gptq2 with zeros": gptq(2, 64, sym=False, growth=1.21),
+    "gptq2 with zeros": gptq(2, 64, sym=False),
     "gptq v2": gptq(4, 32, sym=False, layout="gptq_v2"),
     "gptq in activation order": gptq(4, 32, sym=False, desc_act=True),
     "gptq by channel": gptq(4, -1),

@@ -47,7 +47,7 @@ def open_entries(folder, settings, entries):
     return open_checkpoint(str(folder))
 
 
-def assert_unpacks_to(checkpoint, name, expected, growth=1.15):
+def assert_unpacks_to(checkpoint, name, expected):
     tensor = checkpoint.tensors[name]
     torch.testing.assert_close(checkpoint.read(name), expected, rtol=1e-6, atol=1e-7 * float(expected.abs().max()))
     rows = np.array([17, 2, 3, math.prod(tensor.shape[:-1]) - 1, 2])
@@ -56,7 +56,7 @@ def assert_unpacks_to(checkpoint, name, expected, growth=1.15):
     assert np.array_equal(widen(some), checkpoint.read(name).flatten(0, -2)[rows])
     for floats in (some.scales, *([] if some.offsets is None else [some.offsets])):
         assert np.array_equal(floats.astype(some.form.scale_type).astype(np.float32), floats)
-    assert memory_needed(tensor) <= growth * sum(extent.size for extent in extents(tensor))
+    assert memory_needed(tensor) <= 1.15 * sum(extent.size for extent in extents(tensor))
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -64,7 +64,7 @@ def test_a_matrix_unpacks_to_what_its_oracle_gives(tmp_path, name):
     variant = VARIANTS[name]
     entries, expected = variant.write(torch.randn(96 if "ptq" in name else 40, 1024))
     checkpoint = open_entries(tmp_path, variant.settings, {f"x.{part}": entries[part] for part in entries})
-    assert_unpacks_to(checkpoint, "x.weight", expected, variant.growth)
+    assert_unpacks_to(checkpoint, "x.weight", expected)
 
 
 def quantize_folder(folder, variant_for, settings):

@@ -44,7 +44,8 @@ def _fields(packed: Array, bits: int, run: int) -> Array:
 
 
 def _five_bits(records: Array) -> Array:
-    return _fields(records["low"], 4, 16) | _fields(records["high"], 1, 1) << 4
+    codes: Array = _fields(records["low"], 4, 16) | _fields(records["high"], 1, 1) << 4
+    return codes
 
 
 def _less_32(six_bits: Array) -> Array:

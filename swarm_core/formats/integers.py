@@ -28,16 +28,13 @@ class Grouping(NamedTuple):
         """Join some rows' codes with their scales, and zero points or offsets, which are [rows, groups]."""
         columns = self._columns(parts["groups"]) if "groups" in parts else None
         codes = codes if columns is None else codes.take(columns, 1)
-        scales = self._for_each(self.form.block, scales).astype(np.float32)
-        if zeros is not None:
-            zeros = self._for_each(self.form.group, zeros)
-            return Quantized(self.form, codes, scales, -scales, group_offsets=zeros, columns=columns)
-        if offsets is not None:
-            offsets = self._for_each(self.form.block, offsets).astype(np.float32)
-        return Quantized(self.form, codes, scales, offsets, columns=columns)
+        scales = self._by_block(scales).astype(np.float32)
+        zeros, offsets = (None if one is None else self._by_block(one) for one in (zeros, offsets))
+        offsets = None if offsets is None else offsets.astype(np.float32)
+        return Quantized(self.form, codes, scales, offsets, zero_points=zeros, columns=columns)
 
-    def _for_each(self, span: int, by_group: Array) -> Array:
-        return by_group.take(np.arange(0, self.depth, span) // self.size, 1)
+    def _by_block(self, by_group: Array) -> Array:
+        return by_group.take(np.arange(0, self.depth, self.form.block) // self.size, 1)
 
     def _columns(self, groups: Array) -> Array | None:
         """Return the order of inputs that brings each group together, unless they are in it already."""
@@ -54,15 +51,15 @@ def grouping(kinds: Kinds, bits: int, depth: int, size: int, has_zeros: bool) ->
     """Without zero points or offsets, the middle code stands for 0."""
     if "groups" in kinds:
         expect(kinds, "groups", INDICES, (depth,))
-    has_offsets, size = has_zeros or "offsets" in kinds, size or depth
+    has_offsets, size = "offsets" in kinds, size or depth
     form = Form(
         f"INT{bits}",
         bits,
         block_for(size, depth),
-        zero=0 if has_offsets else 1 << bits - 1,
+        zero=0 if has_offsets or has_zeros else 1 << bits - 1,
         scale_type=kinds["scales"].dtype,
         has_offsets=has_offsets,
-        has_group_offsets=has_zeros,
+        has_zero_points=has_zeros,
     )
     return Grouping(form, depth, size)
 

@@ -1,9 +1,9 @@
 """The one quantized matrix that every format becomes and every device packs.
 
-    weight = scale * group scale * level + offset * group offset
+    weight = scale * group scale * level + offset * group offset, or scale * (level - zero point)
 
-A level is what a code stands for. A block of weights along a row shares a scale and an offset, and a group within it
-may have small integers of its own that multiply them. A form says which of these a matrix has.
+A level is what a code stands for. A block of weights along a row shares a scale and an offset or a zero point, and a
+group within it may have small integers of its own that multiply the first two. A form says which of these a matrix has.
 """
 
 import math
@@ -39,6 +39,7 @@ class Form:
     is_float: bool = False  # or its code read as an E4M3 float.
     scale_type: np.dtype[Any] = FLOAT16  # It holds every scale and offset exactly.
     has_offsets: bool = False
+    has_zero_points: bool = False  # In place of offsets and of anything for groups.
     group: int = 32  # 16 or 32.
     # With "uint4", the group offsets are under 16 too, and the two share a byte.
     group_scales: Literal["", "int8", "uint4", "e4m3"] = ""
@@ -58,7 +59,7 @@ class Form:
     @property
     def block_bytes(self) -> int:
         """How much memory one block of one row takes."""
-        header = self.scale_type.itemsize * (1 + self.has_offsets)
+        header = self.scale_type.itemsize * (1 + self.has_offsets) + self.has_zero_points
         return header + self.block // self.group * self.group_bytes + self.block * self.bits // 8
 
 
@@ -72,18 +73,19 @@ class Quantized:
     offsets: Array | None = None  # float32 [rows, blocks]
     group_scales: Array | None = None  # int8 or E4M3 [rows, groups]
     group_offsets: Array | None = None  # uint8 [rows, groups]
+    zero_points: Array | None = None  # uint8 [rows, blocks]
     columns: Array | None = None  # [depth]: the input that each column of codes multiplies, if not its own.
 
     def __len__(self) -> int:
         return len(self.codes)
 
     def by_row(self) -> dict[str, Array]:
-        names = ("codes", "scales", "offsets", "group_scales", "group_offsets")
+        names = ("codes", "scales", "offsets", "group_scales", "group_offsets", "zero_points")
         return {name: array for name in names if (array := getattr(self, name)) is not None}
 
     def span(self, name: str) -> int:
         """Return how many weights share each number of one of the arrays."""
-        return {"codes": 1, "scales": self.form.block, "offsets": self.form.block}.get(name, self.form.group)
+        return 1 if name == "codes" else self.form.group if name.startswith("group") else self.form.block
 
     def with_arrays(self, arrays: dict[str, Any]) -> "Quantized":
         return replace(self, **arrays)
@@ -122,7 +124,10 @@ def widen(rows: Rows) -> Array:
         shared = by_block.repeat(form.block // form.group, 1)[:, : by_group.shape[1]]
         return (shared * by_group.astype(np.float32)).repeat(form.group, 1)[:, :depth]
 
-    weights: Array = form.levels.take(rows.codes) * spread(rows.scales, rows.group_scales)
+    weights: Array = form.levels.take(rows.codes)
+    if rows.zero_points is not None:
+        weights -= spread(rows.zero_points, None)
+    weights *= spread(rows.scales, rows.group_scales)
     if rows.offsets is not None:
         weights += spread(rows.offsets, rows.group_offsets)
     if rows.columns is None:

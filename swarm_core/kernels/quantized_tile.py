@@ -1,9 +1,9 @@
 """The innermost loop of a product with quantized weights, written once for every form.
 
-A panel holds 16 outputs as a series of blocks. A block is its 16 scales, its 16 offsets, and then a step for each 32
-weights of depth. A step is the scales and offsets of its groups, 16 bytes each, and then its planes of codes. A plane
-of w bits is w vectors of 16 words. Each byte of its first vector has a field from each of the first 8 / w quads,
-lowest first, and so on. What a form lacks is left out.
+A panel holds 16 outputs as a series of blocks. A block is its 16 scales, its 16 offsets or zero points, and then a step
+for each 32 weights of depth. A step is the scales and offsets of its groups, 16 bytes each, and then its planes of
+codes. A plane of w bits is w vectors of 16 words. Each byte of its first vector has a field from each of the first
+8 / w quads, lowest first, and so on. What a form lacks is left out.
 
 Sums within a group are exact integers, and the groups are added in order, whatever the tile's shape. So a row's result
 does not depend on the rows that it is batched with.
@@ -69,7 +69,7 @@ class _Tile:
         self.dots = best_dots(vectors.target)(vectors, largest)
         self.zero -= 128 * self.dots.are_signed
         self.scale_bytes = PANEL * form.scale_type.itemsize
-        self.header_bytes = self.scale_bytes * (1 + form.has_offsets)
+        self.header_bytes = self.scale_bytes * (1 + form.has_offsets) + PANEL * form.has_zero_points
         self.codes_at = STEP // form.group * form.group_bytes * PANEL
         self.step_bytes = self.codes_at + form.bits * LINE
 
@@ -79,8 +79,7 @@ class _Tile:
         sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in starts]
         with cgutils.for_range(builder, self.blocks) as block:
             header = vectors.offset(self.panel, block.index, form.block_bytes * PANEL)
-            scale = self._floats(header, 0)
-            offset = self._floats(header, self.scale_bytes) if form.has_offsets else None
+            scale, offset = self._of_block(header)
             with cgutils.for_range(builder, LONG(form.block // STEP)) as loop:
                 depth = vectors.offset(loop.index, block.index, form.block // STEP)
                 self._prefetch(depth)
@@ -112,7 +111,7 @@ class _Tile:
             for record, total, product in zip(records, sums, products, strict=True):
                 scaled = builder.fmul(builder.sitofp(product, FLOATS), own_scale)
                 self._add_product(total, scaled, spread(FLOAT, record, SCALE_AT))
-                if form.has_offsets:
+                if own_offset is not None:
                     self._add_product(total, own_offset, spread(FLOAT, record, VALUES_AT + place))
 
     def _float_step(self, sums: list[Any], rows: list[Any], step: Any, scale: Any) -> None:
@@ -144,6 +143,14 @@ class _Tile:
             entries = np.array(self.form.table) + self.zero
             return self.dots.look_up(entries.astype(np.int8).tolist(), codes)
         return builder.xor(codes, WORDS(128 * EACH_BYTE - (1 << 32))) if self.dots.are_signed else codes
+
+    def _of_block(self, header: Any) -> tuple[Any, Any]:
+        """Return a block's scale, and its offset or None."""
+        builder, scale = self.builder, self._floats(header, 0)
+        if self.form.has_zero_points:
+            zero_points = self.vectors.load(ir.VectorType(BYTE, PANEL), header, self.scale_bytes)
+            return scale, builder.fmul(builder.fneg(scale), builder.uitofp(zero_points, FLOATS))
+        return scale, self._floats(header, self.scale_bytes) if self.form.has_offsets else None
 
     def _of_group(self, step: Any, group: int, scale: Any, offset: Any) -> tuple[Any, Any]:
         """Return a block's scale and offset, times those of one of its groups."""

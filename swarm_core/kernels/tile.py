@@ -26,7 +26,7 @@ WIDE_SHAPES = [(rows, count) for rows in range(1, MAX_ROWS + 1) for count in (4,
 
 
 @kernel
-def float_product(x: Array, panels: Array, out: Array, add: np.bool_, upcoming: int) -> None:
+def float_product(x: Array, panels: Array, out: Array, add: np.bool_, upcoming: int | np.int64) -> None:
     """out = x @ panels, or += with `add`, on one thread. Only the first `x.shape[1]` steps of depth are read.
 
     Unless it is 0, `upcoming` is the address of the next call's panels, which are fetched meanwhile.

@@ -61,6 +61,8 @@ class Codes:
             low_bits += width
         assert isinstance(codes, Tensor)
         levels = self._levels[codes.int()] if form.table or form.is_float else codes.float() - form.zero
+        if form.has_zero_points:
+            levels = levels.view(len(codes), -1, form.block) - arrays["zero_points"][..., None]
         shape = (len(codes), -1, form.block // form.group, 1)
         scales = arrays["scales"].float()[..., None, None]
         if "group_scales" in arrays:

@@ -90,7 +90,7 @@ def _as_panels(rows: Rows) -> Array:
     form, blocks = rows.form, rows.scales.shape[1]
     steps = (len(rows), blocks, form.block // STEP)
     floats = np.stack([one.astype(form.scale_type) for one in (rows.scales, rows.offsets) if one is not None], -1)
-    header = _outputs_last(floats.view(f"u{floats.itemsize}"))
+    header = [_outputs_last(one) for one in (floats.view(f"u{floats.itemsize}"), rows.zero_points) if one is not None]
     small: list[Array] = [one.view(np.uint8) for one in (rows.group_scales, rows.group_offsets) if one is not None]
     if form.group_scales == "uint4" and form.has_group_offsets:
         small = [small[0] | small[1] << 4]
@@ -102,8 +102,8 @@ def _as_panels(rows: Rows) -> Array:
         parts.append(_outputs_last(reduce(or_, (fields[..., at::per_byte] << at * width for at in range(per_byte)))))
         low_bits += width
     body = np.concatenate([part.reshape(*part.shape[:3], -1).view(np.uint8) for part in parts], -1)
-    by_block = [part.reshape(len(part), blocks, -1).view(np.uint8) for part in (header, body)]
-    return np.concatenate(by_block, -1).reshape(len(header), -1)
+    by_block = [part.reshape(len(part), blocks, -1).view(np.uint8) for part in (*header, body)]
+    return np.concatenate(by_block, -1).reshape(len(body), -1)
 
 
 def _outputs_last(array: Array) -> Array:
