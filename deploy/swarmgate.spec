@@ -10,7 +10,10 @@ analysis = Analysis(
     [str(root / "swarmgate" / "__main__.py")],
     pathex=[str(root)],  # PyInstaller can't follow an editable install.
     # Dependencies import these where they are installed, as in a developer's environment.
-    excludes=["_pytest", "bitsandbytes", "hypothesis", "mypy", "openai", "peft", "playwright", "pytest", "tkinter"],
+    excludes=[
+        *("_pytest", "bitsandbytes", "compressed_tensors", "hypothesis", "mlx", "mlx_lm", "mypy", "openai", "peft"),
+        *("playwright", "pytest", "tkinter"),
+    ],
 )
 program = EXE(PYZ(analysis.pure), analysis.scripts, name="swarmgate", exclude_binaries=True, upx=False)
 COLLECT(program, analysis.binaries, analysis.datas, name="swarmgate", upx=False)

@@ -23,7 +23,7 @@ from swarm_core.generation.drafting import Drafting
 from swarm_core.generation.engine import Engine
 from swarm_core.kernels.team import Team
 from swarm_core.machine import machine_id, usable_cores, usable_memory
-from swarm_core.models.sizing import RUNTIME_BYTES, ends_memory
+from swarm_core.models.sizing import RUNTIME_BYTES, measure_sizes
 from swarm_core.net.node import Node
 from swarm_core.progress import Progress
 from swarm_core.protocol.messages import Servers
@@ -154,7 +154,8 @@ class Catalog:
             for other in (offer.model for offer in self.offers.values()):
                 if other.id == name or other.fingerprint == fingerprint:
                     raise SwarmgateError(f"{name} has the name or the weights of {other.id}. Offer one of them.")
-            if (needed := ends_memory(checkpoint, self.settings.quant)) > self._memory_left:
+            needed = (await asyncio.to_thread(measure_sizes, checkpoint, quant=self.settings.quant)).ends_memory
+            if needed > self._memory_left:
                 raise SwarmgateError(f"{name} needs {needed / 2**30:.2f} GiB on the gateway. Raise its --memory.")
             model = await asyncio.to_thread(Model, checkpoint, self._team, self._progress, self.settings)
             drafting = await asyncio.to_thread(self._drafting, model, needed)

@@ -8,7 +8,7 @@ from gateway.catalog import Catalog
 from gateway.door import behind_door
 from gateway.settings import HttpSettings
 from swarm_core.checkpoints.opening import open_checkpoint
-from swarm_core.models.sizing import RUNTIME_BYTES, ends_memory
+from swarm_core.models.sizing import RUNTIME_BYTES, measure_sizes
 from swarm_core.progress import unreported
 from swarm_core.protocol.messages import ServerRecord
 from swarm_core.routing.directory import Listing
@@ -38,7 +38,7 @@ async def start(swarm, chosen=(), memory=None, **settings):
 
 
 async def test_memory_limits_the_models_that_are_taken_up(swarm, models, caplog):
-    catalog = await start(swarm, memory=RUNTIME_BYTES + ends_memory(open_checkpoint("our/a"), "none"))
+    catalog = await start(swarm, memory=RUNTIME_BYTES + measure_sizes(open_checkpoint("our/a")).ends_memory)
     await claim(swarm, "our/a", models["our/a"])
     await until(lambda: catalog.offers)
     await claim(swarm, "our/b", models["our/b"])

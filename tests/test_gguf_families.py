@@ -16,6 +16,7 @@ from swarm_core.checkpoints.opening import open_checkpoint
 from swarm_core.errors import SwarmgateError
 from swarm_core.formats.ggml import FORMATS
 from swarm_core.formats.quantized import Form, widen
+from swarm_core.models.packed import load_packed
 from swarm_core.models.skeleton import Skeleton, context_length
 from swarm_core.models.weights import Weights
 from swarm_core.progress import unreported
@@ -58,7 +59,7 @@ def assert_same_model(path, model):
 
 
 def assert_stays_quantized(checkpoint, model):
-    skeleton = Skeleton(checkpoint.config)
+    skeleton, quantized = Skeleton(checkpoint.config), []
     weights = Weights(checkpoint, skeleton, skeleton.shapes, unreported)
     for name, expected in model.state_dict().items():
         if expected.ndim > 1 and not re.search(r"bias|conv1d|gate\.weight|router|kv_b_proj", name):
@@ -68,6 +69,9 @@ def assert_stays_quantized(checkpoint, model):
             rows = np.concatenate([widen(rows) for _, _, rows in stack.chunks()])
             wanted = (expected.mT if inputs_first else expected).flatten(0, -2)
             torch.testing.assert_close(torch.from_numpy(rows), wanted, msg=name)
+            quantized.append(name)
+    load_packed(skeleton, weights, skeleton.names_in(range(checkpoint.block_count)), lambda stack: stack)
+    assert all(skeleton.model.get_parameter(name).is_meta for name in quantized if ".layers." in name)  # Not widened.
 
 
 def test_the_tests_have_a_file_of_every_architecture():

@@ -102,7 +102,7 @@ class Checkpoint(ABC):
     def unreadable(self, how: str) -> SwarmgateError:
         return SwarmgateError(
             f"{self.name} is quantized ({how}) in a way that Swarmgate can't read. "
-            "Use a copy in one of the formats in docs/models.md."
+            "Use a copy in one of the formats in docs/quantized.md or docs/gguf.md."
         )
 
     @abstractmethod

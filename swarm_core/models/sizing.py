@@ -27,7 +27,7 @@ class Sizes:
     block_bytes: list[int]  # As downloaded.
     block_memory: list[int]  # As packed.
     ends_download: int
-    ends_memory: int
+    ends_memory: int  # The head and the tokenizer.
     context: int
     block_cache: int  # Bytes for one token in one block.
     output_cache: int  # Bytes for one token's kept output.
@@ -60,10 +60,6 @@ class Sizes:
 def _heaviest(sizes: list[int], blocks: int) -> int:
     """Return the size of the heaviest span of this length, since a server may move to any."""
     return max(sum(sizes[at : at + blocks]) for at in range(len(sizes) - blocks + 1))
-
-
-def ends_memory(checkpoint: Checkpoint, quant: Quant) -> int:
-    return measure_sizes(checkpoint, quant=quant).ends_memory
 
 
 def cached_per_token(config: PreTrainedConfig) -> int:
