@@ -80,8 +80,8 @@ def shared_product(
     panels = 0
     for matrix in matrices:
         panels += matrix.panel_count
-    # Memory is read half as fast again in one long run as in many short ones. So each member starts on a share of
-    # its own, and only then helps with the others'.
+    # Memory is read faster in one long run than in many short ones. So each member starts on a share of its own,
+    # and only then helps with the others'.
     tasks, done = -(-panels // PANELS_IN_A_TASK) if len(x) else 0, 0
     for turn in range(members):
         share = (member + turn) % members
